@@ -49,6 +49,26 @@ fn named_axes_and_those_of_the_ellipsis_are_found_in_each_argument() {
 }
 
 #[test]
+fn an_input_that_is_broadcast_is_needed_whole_and_its_gradient_is_a_sum() {
+    let mut op = json!({
+        "inputs": [{"name": "a"}, {"name": "b"}],
+        "outputs": [{"name": "y"}, {"name": "grad_b", "shape_of": "b"}],
+        "broadcasts": 1,
+    });
+    // [5, 1, 4, 3, 2] and [1, 1, 3, 2]
+    let are_ones = [Some(vec![false, true, false, false, false]), Some(vec![true, true, false, false])];
+    let axes = Independence::new(&read(op.clone())).unwrap().broadcast_axes(&are_ones);
+    let found: Vec<_> = axes.iter().map(|axis| [&axis.inputs[..], &axis.outputs].concat()).collect();
+    let expected =
+        [[Some(0), None, Some(0), None], [Some(2), None, Some(2), None], [Some(3), Some(2), Some(3), Some(2)]];
+    assert_eq!(found, expected);
+
+    op["inputs"][1]["rank"] = json!(2);
+    let refusal = Manifest::from_json(&plugin(&[op])).unwrap_err().to_string();
+    assert!(refusal.contains("`b` can have no pattern or rank"), "{refusal}");
+}
+
+#[test]
 fn the_axis_that_a_param_names_is_left_out_and_moves_for_a_batch() {
     let index_add = read(json!({
         "inputs": [{"name": "x"}, {"name": "index", "shape": "[n]"}, {"name": "src"}],

@@ -35,6 +35,7 @@ class Argument:
     on_cpu: bool
     derived: bool
     shape: str | None
+    shape_of: str | None
     relations: tuple[object, ...]
     dtypes: tuple[str, ...] = field(compare=False)
     formats: tuple[str, ...] = field(compare=False)
@@ -96,6 +97,7 @@ class Schema:
     uncapturable: bool = field(compare=False)
     stateful: bool = field(compare=False)
     dependent_axis: Param | None = field(compare=False)
+    broadcasts: int | None = field(compare=False)
     kernels: list[dict[str, Any]] = field(compare=False)
     description: str = field(compare=False)
 
@@ -116,6 +118,7 @@ class Schema:
             uncapturable=op.get("uncapturable", False),
             stateful=op.get("stateful", False),
             dependent_axis=next((each for each in params if each.name == op.get("dependent_axis")), None),
+            broadcasts=op.get("broadcasts"),
             kernels=op["kernels"],
             description=op.get("description", ""),
         )
@@ -202,6 +205,7 @@ def _argument(entry: dict[str, Any], spelling: str) -> Argument:
         on_cpu=entry.get("on_cpu", False),
         derived=entry.get("derived", False),
         shape=entry.get("shape"),
+        shape_of=entry.get("shape_of"),
         relations=tuple(map(entry.get, _RELATIONS)),
         dtypes=tuple(entry.get("dtypes", ())),
         formats=tuple(entry.get("formats", ())),

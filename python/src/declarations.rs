@@ -35,6 +35,10 @@ impl Declarations {
         self.independence.axes(&ranks, dependent_axis).into_iter().map(positions).collect()
     }
 
+    fn broadcast_axes(&self, are_ones: Vec<Option<Vec<bool>>>) -> Vec<Positions> {
+        self.independence.broadcast_axes(&are_ones).into_iter().map(positions).collect()
+    }
+
     fn new_axis(&self, ranks: Vec<Option<usize>>, dependent_axis: Option<i64>) -> Option<(Positions, Option<i64>)> {
         self.independence.new_axis(&ranks, dependent_axis).map(|(axis, moved)| (positions(axis), moved))
     }

@@ -1,6 +1,7 @@
 //! The axes along which an op is independent, so that a framework can batch it and shard it.
 
 use super::{ArgSchema, Axis, Expr, Hook, Invalid, OpSchema, Pattern, require};
+use crate::MAX_RANK;
 
 const ELLIPSIS: &str = "...";
 
@@ -25,6 +26,9 @@ pub struct Independence {
     outputs: Vec<Pattern>,
     has_dependent_axis: bool,
     ranks_are_free: bool,
+    broadcasts: Option<usize>,
+    /// For each output, the input whose shape it has.
+    followed: Vec<Option<usize>>,
 }
 
 impl Independence {
@@ -41,11 +45,14 @@ impl Independence {
         let mut args = op.inputs.iter().chain(&op.outputs).zip(inputs.iter().chain(&outputs));
         let ranks_are_free = args.all(|(arg, pattern)| arg.rank.is_none() || !pattern.has_ellipsis());
         let (names, has_dependent_axis) = (op.independent.clone(), op.dependent_axis.is_some());
-        let independence = Self { names, inputs, outputs, has_dependent_axis, ranks_are_free };
+        let broadcasts = op.broadcasts.map(|dependent| dependent as usize);
+        let followed = op.outputs.iter().map(|output| op.input_index(output.shape_of.as_deref()?)).collect();
+        let independence = Self { names, inputs, outputs, has_dependent_axis, ranks_are_free, broadcasts, followed };
         for name in &independence.names {
             independence.check(op, name).map_err(|error| error.within(format_args!("independent along `{name}`")))?;
         }
         independence.check_dependent_axis(op)?;
+        check_broadcasting(op)?;
         Ok(independence)
     }
 
@@ -62,6 +69,21 @@ impl Independence {
             }
         }
         axes
+    }
+
+    /// The same for an op that [`broadcasts`](OpSchema::broadcasts). `are_ones` says, for each axis of each input that is
+    /// present, whether its size is 1. An input is needed whole along such an axis.
+    pub fn broadcast_axes(&self, are_ones: &[Option<Vec<bool>>]) -> Vec<IndependentAxis> {
+        let rank = are_ones.iter().flatten().map(Vec::len).max().unwrap_or(0);
+        let locate = |axis: usize| {
+            let own = |are_ones: &Vec<bool>| (axis + are_ones.len()).checked_sub(rank).filter(|&own| !are_ones[own]);
+            let inputs: Vec<_> = are_ones.iter().map(|are_ones| own(are_ones.as_ref()?)).collect();
+            let outputs =
+                self.followed.iter().map(|followed| followed.map_or(Some(axis), |input| *inputs.get(input)?));
+            IndependentAxis { outputs: outputs.collect(), inputs }
+        };
+        let count = self.broadcasts.map_or(0, |dependent| rank.saturating_sub(dependent));
+        (0..count).map(locate).filter(|axis| axis.inputs.iter().any(Option::is_some)).collect()
     }
 
     /// Where one more axis can be put, so that a single call serves a batch of calls with these ranks. The `dependent_axis`
@@ -133,6 +155,18 @@ impl Independence {
         require!(is_unambiguous, "it has a `dependent_axis`, so `...` must be the whole of a pattern");
         Ok(())
     }
+}
+
+/// A framework adds axes to such an op's arguments and cuts them, which a pattern or a rank might not survive.
+fn check_broadcasting(op: &OpSchema) -> Result<(), Invalid> {
+    let Some(dependent) = op.broadcasts else { return Ok(()) };
+    require!(dependent as usize <= MAX_RANK, "it `broadcasts` but for {dependent} axes; the limit is {MAX_RANK}");
+    require!(op.independent.is_empty(), "it `broadcasts`, so it can have no other independent axes");
+    for arg in op.inputs.iter().chain(&op.outputs) {
+        let is_plain = arg.shape.is_none() && arg.rank.is_none() && !arg.list && !arg.mutated;
+        require!(is_plain, "it `broadcasts`, so `{}` can have no pattern or rank, and be no list or mutated", arg.name);
+    }
+    Ok(())
 }
 
 /// The pattern that an argument declares, or has through `shape_of`, or else `unsaid`, or else `[...]`.

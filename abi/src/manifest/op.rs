@@ -89,6 +89,10 @@ pub struct OpSchema {
     /// The integer param that names the one axis of `...` that is not independent. A negative one counts from the back.
     #[serde(skip_serializing_if = "is_default")]
     pub dependent_axis: Option<String>,
+    /// Its inputs broadcast as in NumPy, and it is independent along all axes of the shape that results but this many of the
+    /// last. An output has that shape, but for the sizes of those axes, or else its `shape_of`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub broadcasts: Option<u32>,
     /// What automatic mixed precision does with its inputs. With none, it leaves a call that fits a kernel alone.
     #[serde(skip_serializing_if = "is_default")]
     pub autocast: Option<Autocast>,
@@ -125,6 +129,7 @@ impl Default for OpSchema {
             later_backward: None,
             independent: Vec::new(),
             dependent_axis: None,
+            broadcasts: None,
             autocast: None,
             stateful: false,
             uncapturable: false,

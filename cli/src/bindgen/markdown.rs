@@ -67,6 +67,10 @@ fn section(page: &mut String, op: &OpSchema) {
         let axes = join(op.independent.iter().map(code), " and ");
         facts.push(format!("It is independent along {axes}{}.", except.unwrap_or_default()));
     }
+    facts.extend(op.broadcasts.map(|dependent| match dependent {
+        0 => "Its inputs broadcast, and it is independent along every axis.".into(),
+        _ => format!("Its inputs broadcast, and it is independent along all axes but the last {dependent}."),
+    }));
     facts.extend(op.autocast.map(|policy| format!("Its autocast policy is {}.", code(policy.name()))));
     facts.extend(op.uncapturable.then(|| "It cannot be captured in a CUDA graph.".into()));
     emit!(page, "\n{}", facts.join(" "));

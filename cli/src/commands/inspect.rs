@@ -56,6 +56,7 @@ fn print_op(op: &OpSchema) -> Result<()> {
         mark(op.hooks.contains(&Hook::Validate), "validates its arguments"),
         mark(!op.independent.is_empty(), &format!("independent along {}", join(&op.independent, " and "))),
         op.dependent_axis.as_ref().map(|name| format!("except for `{name}`")).unwrap_or_default(),
+        op.broadcasts.map(|dependent| format!("broadcasts, with {dependent} dependent axes")).unwrap_or_default(),
         op.autocast.map(|policy| format!("autocast to {policy}")).unwrap_or_default(),
         mark(op.stateful, "has state"),
         mark(op.uncapturable, "not for CUDA graphs"),

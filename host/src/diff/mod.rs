@@ -132,6 +132,7 @@ fn compare_ops(old: &OpSchema, new: &OpSchema, log: &mut Log<'_>) {
     let [was_along, is_along] = [old, new].map(|op| Some(op.independent.join(", ")).filter(|axes| !axes.is_empty()));
     log.value(false, "independence along", was_along, is_along);
     log.value(false, "the dependent axis", old.dependent_axis.as_ref(), new.dependent_axis.as_ref());
+    log.value(false, "the dependent axes in broadcasting", old.broadcasts, new.broadcasts);
     if old.autocast != new.autocast {
         let [was, is] = [old, new].map(|op| op.autocast.map_or("none", Autocast::name));
         log.warn(format!(

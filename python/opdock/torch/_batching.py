@@ -86,6 +86,8 @@ def _with_batch_first(
     dispatch: Dispatch, size: int, items: list[Any], params: dict[str, Any], wanted: list[bool]
 ) -> list[Any]:
     schema = dispatch.op._schema
+    if schema.broadcasts is not None:
+        return _broadcast(dispatch, size, schema.broadcasts, items, params, wanted)
     lists = [as_list(given) for given in items]
     if schema.mutates:
         _check_mutated(dispatch, lists)
@@ -136,6 +138,26 @@ def _find_axis(
             if serves(*positions):
                 return _Axis(*positions, is_new=False, dependent_axis=dependent_axis)
     return None
+
+
+def _broadcast(
+    dispatch: Dispatch, size: int, dependent: int, items: list[Any], params: dict[str, Any], wanted: list[bool]
+) -> list[Any]:
+    """Gives every input the batch and one rank, so that the batch is the first axis that they broadcast to."""
+    schema = dispatch.op._schema
+    ranks = {each.name: item.sample_rank for each, item in zip(schema.inputs, items, strict=True) if item is not None}
+    whole = max(ranks.values())
+    rank = max(whole, dependent)
+
+    def padded(item: _Item) -> torch.Tensor:
+        return item.with_batch(size)[(slice(None), *[None] * (rank - item.sample_rank))]
+
+    def unpadded(own_rank: int, output: torch.Tensor) -> torch.Tensor:
+        return output.squeeze(tuple(range(1, 1 + rank - own_rank)))
+
+    outputs = dispatch.call(tuple(map_items(padded, item) for item in items), params, wanted)
+    own_ranks = [ranks.get(each.shape_of or "", whole) for each in schema.outputs]
+    return [map_items(partial(unpadded, own), output) for own, output in zip(own_ranks, outputs, strict=True)]
 
 
 def _merged(

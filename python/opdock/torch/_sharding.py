@@ -39,6 +39,9 @@ def compute(dispatch: Dispatch, inputs: tuple[Any, ...], params: dict[str, Any],
     axes = dispatch.declarations.axes(
         [None if it is None else it.ndim for it in firsts], dispatch.dependent_axis(params)
     )
+    if dispatch.op._schema.broadcasts is not None:
+        are_ones = [None if it is None else [bool(size == 1) for size in it.shape] for it in firsts]
+        axes = dispatch.declarations.broadcast_axes(are_ones)
     chosen = [_choose(dispatch, inputs, axes, mesh_axis) for mesh_axis in range(mesh.ndim)]
     for axis in filter(None, chosen):
         _check_sizes(dispatch, inputs, axis[0])

@@ -313,6 +313,16 @@ impl CustomOp {
         self.independent_along(["..."])
     }
 
+    /// Says that its inputs broadcast as in NumPy, and that it is [independent along](Self::independent_along) each axis of the
+    /// shape that results, but for the last `dependent`. Its shape hook still checks the inputs, and gives that shape.
+    ///
+    /// An output that has the [shape of](Arg::shape_of) an input is a sum along the axes over which that is broadcast. No
+    /// argument may have a pattern or a rank, or be a list or mutated.
+    pub fn broadcasts(mut self, dependent: u32) -> Self {
+        self.schema.broadcasts = Some(dependent);
+        self
+    }
+
     /// Says what a framework's automatic mixed precision casts its f16, bf16 and f32 inputs to.
     ///
     /// Without this, a call that fits a kernel is left alone. Either way, one that would fit none is cast to f32.
