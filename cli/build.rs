@@ -6,9 +6,9 @@ use std::{
 };
 
 /// The folders of those crates.
-const CRATES: &[&str] = &["abi", "sdk", "simd"];
+const CRATES: &[&str] = &["abi", "formula", "sdk", "simd"];
 /// What is copied of each, where it has that.
-const PARTS: &[&str] = &["Cargo.toml", "LICENSE-APACHE", "LICENSE-MIT", "include", "src"];
+const PARTS: &[&str] = &["Cargo.toml", "LICENSE-APACHE", "LICENSE-MIT", "cuda", "include", "src"];
 
 fn main() -> io::Result<()> {
     let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("cargo sets it")).join("..");

@@ -37,6 +37,7 @@ def _plugin_fixture(package, name=None):
 
 
 basic = _plugin_fixture("basic")
+formulas = _plugin_fixture("formulas")
 llm = _plugin_fixture("llm")
 nn = _plugin_fixture("nn")
 vision = _plugin_fixture("vision")

@@ -9,7 +9,7 @@ SCRIPT = """
     from torch.testing import assert_close
 
     F, ops = torch.nn.functional, torch.ops
-    for name in ("nn", "basic", "llm", "python_cases"):
+    for name in ("nn", "basic", "llm", "formulas", "python_cases"):
         opdock.torch.register(load(name))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -50,6 +50,12 @@ SCRIPT = """
     check(ops.basic.matmul_scale, torch.mm, [(3, 4), (4, 6)], [R, Shard(1)], Shard(1))
     joined = lambda a, b: ops.basic.concat([a, b]), lambda a, b: torch.cat([a, b])
     check(*joined, [(2, 4), (3, 4)], [Shard(1), Shard(1)], Shard(1), differentiable=False)
+    # Formulas declare nothing either, but their axes are derived.
+    layer_norm = ops.formulas.layer_norm, lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias)
+    check(*layer_norm, [(5, 8), (8,), (8,)], [Shard(0), R, R], Shard(0))
+    check(ops.formulas.softmax, lambda x: x.softmax(-1), [(4, 6)], [Shard(1)], R, messages=1)
+    check(ops.formulas.lerp, torch.lerp, [(3, 8), (8,), (1, 8)], [Shard(0), R, R], Shard(0))
+    check(ops.formulas.lerp, torch.lerp, [(3, 1), (8,), ()], [R, Shard(0), R], Shard(1))
     # It declares nothing.
     windows = lambda x: ops.python_cases.windows(x, 3), lambda x: x.unfold(0, 3, 2)
     check(*windows, [(9,)], [Shard(0)], R, messages=1, differentiable=False)

@@ -20,8 +20,8 @@ ops = torch.ops
 
 
 @pytest.fixture(scope="module", autouse=True)
-def registered(basic, nn, vision, inference, cases, llm):
-    for plugin in (basic, nn, vision, inference, cases, llm):
+def registered(basic, nn, vision, inference, cases, llm, formulas):
+    for plugin in (basic, nn, vision, inference, cases, llm, formulas):
         opdock.torch.register(plugin)
 
 
@@ -87,6 +87,14 @@ BATCHED = {
     "merged with columns": (lambda a, b: ops.basic.matmul_scale(a, b), [(2, 3), (3, 4, 5)], (None, 1), 1),
     "a loop, for a weight": (lambda x, w: ops.nn.rms_norm(x, w), [(4, 3, 8), (4, 8)], (0, 0), 4),
     "a loop, for two matrices": (lambda a, b: ops.basic.matmul_scale(a, b), [(4, 2, 3), (4, 3, 5)], (0, 0), 4),
+    "a formula": (lambda x, w: ops.formulas.layer_norm(x, w, w), [(3, 4, 8), (8,)], (1, None), 1),
+    "broadcasting": (lambda a, b, t: ops.formulas.lerp(a, b, t), [(3, 5), (5, 4), (4,)], (None, 1, 0), 1),
+    "gradients of what is broadcast": (
+        grad(lambda a, b, t: ops.formulas.lerp(a, b, t).square().sum(), (0, 1, 2)),
+        [(3, 1), (5, 4), (4,)],
+        (None, 1, 0),
+        2,
+    ),
     "nothing declared": (lambda x: ops.python_cases.windows(x, 3), [(4, 9)], (0,), 4),
 }
 

@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 use crate::{Simd, VectorFloat};
 
 /// An output of this many bytes pushes itself and its input out of most last-level caches.
-const STREAM_FROM: usize = 16 << 20;
+pub const STREAM_FROM: usize = 16 << 20;
 
 /// And one of this many, out of a core's own.
-const PREFETCH_FROM: usize = 1 << 20;
+pub const PREFETCH_FROM: usize = 1 << 20;
 
 /// Streaming stores need this alignment, and write this many bytes.
-const PIECE: usize = 16;
+pub const PIECE: usize = 16;
 
 /// From this many bytes, what happens at the ends of a loop hardly counts.
 const LONG: usize = 2048;
@@ -24,8 +24,9 @@ pub fn prefetch<T>(data: &[T]) {
     }
 }
 
+/// The same for the one cache line at any address.
 #[inline(always)]
-pub(crate) fn prefetch_line<T>(address: *const T) {
+pub fn prefetch_line<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, whatever the address, and every x86-64 CPU has it.
     unsafe {
@@ -107,9 +108,9 @@ pub(crate) fn unaligned_head<T>(output: &[T], streams: bool) -> usize {
 /// Copies `block` to `to` without reading `to` into the cache.
 ///
 /// # Safety
-/// `to` must be aligned to [`PIECE`], in a slice from [`Writer::take`] with streaming allowed, and not be touched again.
+/// `to` must be aligned to [`PIECE`] and writable. Nothing may touch it until this thread has dropped a [`Fence`].
 #[inline(always)]
-pub(crate) unsafe fn stream<S: Simd, T: VectorFloat>(simd: S, block: T::Block, to: *mut T::Block) {
+pub unsafe fn stream<S: Simd, T: VectorFloat>(simd: S, block: T::Block, to: *mut T::Block) {
     debug_assert!(to.addr().is_multiple_of(PIECE));
     #[cfg(target_arch = "x86_64")]
     for (index, pair) in bytemuck::bytes_of(&block).chunks_exact(2 * PIECE).enumerate() {
@@ -125,7 +126,7 @@ pub(crate) unsafe fn stream<S: Simd, T: VectorFloat>(simd: S, block: T::Block, t
                 )
             };
         }
-        // SAFETY: the token proves the instruction set. Nobody can reach `to` until `Writer::scope` has dropped its `Fence`.
+        // SAFETY: the token proves the instruction set. Nobody touches `to` until a `Fence` has been dropped.
         // The intrinsic always has the old encoding, for which some Intel CPUs stall among AVX instructions.
         unsafe { if simd.level().as_avx2().is_some() { store!("vmovntdq") } else { store!("movntdq") } }
     }
@@ -138,7 +139,8 @@ pub(crate) unsafe fn stream<S: Simd, T: VectorFloat>(simd: S, block: T::Block, t
 }
 
 /// Orders streaming stores before whatever follows, also when a kernel panics.
-struct Fence;
+#[derive(Debug)]
+pub struct Fence;
 
 impl Drop for Fence {
     #[inline(always)]

@@ -59,6 +59,12 @@ pub use real::{Vector, VectorFloat, VectorReal};
 pub use reduce::{ColumnSums, max, sum};
 pub use sigmoids::{erf, tanh};
 
+/// The parts of a [`Writer`], for `opdock-formula`, whose outputs are not filled in order. They may change in any release.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::cache::{Fence, PIECE, PREFETCH_FROM, STREAM_FROM, prefetch_line, stream};
+}
+
 /// What most kernels need: `use opdock_simd::prelude::*;`.
 pub mod prelude {
     pub use fearless_simd::{Select as _, SimdBase as _, SimdFloat as _, SimdInt as _, SimdMask as _};

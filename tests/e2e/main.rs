@@ -9,6 +9,7 @@ mod cancellation;
 mod cuda;
 mod fast_paths;
 mod float_mode;
+mod formulas;
 mod frozen;
 mod isolated_calls;
 mod isolated_faults;

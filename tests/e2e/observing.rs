@@ -8,7 +8,7 @@ use opdock_tests::{bind, call, in_child, isolation, unruly, vector};
 use tracing_subscriber::{filter::LevelFilter, fmt::format::FmtSpan};
 
 /// The log of `work`, with a line for the end of each span.
-fn log_of(level: LevelFilter, work: impl FnOnce()) -> String {
+pub fn log_of(level: LevelFilter, work: impl FnOnce()) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut writer = file.reopen().unwrap();
     let format = tracing_subscriber::fmt().without_time().with_max_level(level).with_span_events(FmtSpan::CLOSE);

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = ["basic", "llm", "nn", "sparse", "vision"]
+EXAMPLES = ["basic", "formulas", "llm", "nn", "sparse", "vision"]
 FIXTURES = Path(__file__).parents[1] / "fixtures/bindgen"
 TRICKY = FIXTURES / "tricky.json"
 

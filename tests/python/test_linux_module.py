@@ -17,7 +17,7 @@ def uses(pattern, file):
     return [f"{file.relative_to(ROOT)}: {line}" for line in lines if re.search(pattern, line)]
 
 
-@pytest.mark.parametrize("folder", ["abi", "adapters", "cli", "host", "python", "sdk", "simd"])
+@pytest.mark.parametrize("folder", ["abi", "adapters", "cli", "formula", "host", "python", "sdk", "simd"])
 def test_no_other_module_calls_linux(folder):
     files = set((ROOT / folder).glob("**/src/**/*.rs")) - set((ROOT / "host/src/linux").iterdir())
     pattern = f"{LINUX}|{UNIX}" if folder == "host" else LINUX

@@ -63,7 +63,8 @@ def test_the_copied_crates_stand_alone(opdock):
     assert [file for file in Path("ops").rglob("*") if file.is_file() and str(opdock.root) in file.read_text()] == []
     copy = Path("ops/opdock-crates").absolute()
     manifests = list(copy.glob("*/Cargo.toml"))
-    assert {"abi", "sdk", "simd"} <= {manifest.parent.name for manifest in manifests}
+    assert {"abi", "formula", "sdk", "simd"} <= {manifest.parent.name for manifest in manifests}
+    assert (copy / "formula/cuda/math.ptx").exists()
 
     def described(manifest):
         found = json.loads(

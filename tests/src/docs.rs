@@ -3,6 +3,9 @@
 #[doc = include_str!("../../docs/first-op.md")]
 struct FirstOp;
 
+#[doc = include_str!("../../docs/formulas.md")]
+struct Formulas;
+
 #[doc = include_str!("../../docs/inference-ops.md")]
 struct InferenceOps;
 

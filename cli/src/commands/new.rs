@@ -30,7 +30,7 @@ const CUDA_FILES: [(&str, &str); 3] = [
     ("cuda/build-ptx", include_str!("../../templates/cuda/build-ptx")),
 ];
 
-const TAKEN_NAMES: &str = "alloc core proc_macro std test half opdock_abi opdock_sdk";
+const TAKEN_NAMES: &str = "alloc core proc_macro std test half opdock_abi opdock_formula opdock_sdk";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,6 +10,7 @@ mod emulator;
 mod examples;
 mod failures;
 mod fallback;
+mod formulas;
 mod graphs;
 mod hooks;
 mod kernels;

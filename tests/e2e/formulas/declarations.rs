@@ -1,0 +1,140 @@
+//! What is derived from a formula's declaration, and the mistakes that are refused.
+
+use std::sync::Mutex;
+
+use opdock_formula::prelude::*;
+use opdock_host::{BoundOp, CallOptions, ErrorKind, Host, Output};
+use opdock_sdk::testing;
+use opdock_tests::{assert_error, call, tensor, vector};
+
+use super::numbers;
+
+opdock_sdk::plugin!(name = "declared", export = false);
+opdock_sdk::register!(moments, outer, largest, centered, log_sum_exp);
+
+params! {
+    struct Switch { centers: bool = false }
+}
+
+fn unary() -> CustomOp {
+    CustomOp::new("op").input(Arg::new("x")).output(Arg::new("y"))
+}
+
+fn moments() -> CustomOp {
+    CustomOp::new("moments")
+        .input(Arg::new("x").shape("[..., d]"))
+        .input(Arg::new("scale").shape("[...]"))
+        .output(Arg::new("mean").shape("[...]"))
+        .output(Arg::new("sum"))
+        .formula(FLOATS, |x: Expr, scale: Expr| ((x * scale).mean(), x.sum()))
+        .version(2)
+}
+
+fn outer() -> CustomOp {
+    let op = CustomOp::new("outer").input(Arg::new("a").shape("[n, 1]")).input(Arg::new("b").shape("[m]"));
+    op.output(Arg::new("y")).formula([DType::F64], |a: Expr, b: Expr| a * b)
+}
+
+fn largest() -> CustomOp {
+    let op = CustomOp::new("largest").input(Arg::new("x")).input(Arg::new("grad_y"));
+    op.output(Arg::new("y")).formula(FLOATS, |x: Expr, other: Expr| (x + other).amax())
+}
+
+fn centered() -> CustomOp {
+    let op = CustomOp::new("centered").input(Arg::new("x")).output(Arg::new("y"));
+    op.formula(FLOATS, |x: Expr, p: &Switch| if p.centers { x - x.mean() } else { x })
+}
+
+fn log_sum_exp() -> CustomOp {
+    let op = CustomOp::new("log_sum_exp").input(Arg::new("x")).output(Arg::new("y").shape("[...]"));
+    op.formula(FLOATS, |x: Expr| (x - x.amax()).exp().sum().log() + x.amax())
+}
+
+fn bind(name: &str) -> BoundOp {
+    Host::new().link(PLUGIN).unwrap().op(name).unwrap().bind([]).unwrap()
+}
+
+#[test]
+fn a_value_for_each_row_may_lack_the_last_axis() {
+    let op = bind("moments");
+    let x = tensor(&[2, 2], &[1.0, 3.0, 5.0, 7.0f64]);
+    let scale = vector(&[10.0, 100.0f64]);
+    let inputs = [x.input(), scale.input()];
+    let [mean, sum] = <[_; 2]>::try_from(op.call(&inputs).unwrap().into_vec()).unwrap();
+    assert_eq!((mean.shape(), numbers(&mean)), (&[2][..], vec![20.0, 600.0]));
+    assert_eq!((sum.shape(), numbers(&sum)), (&[2, 1][..], vec![4.0, 12.0]));
+
+    let grad_mean = vector(&[1.0, 2.0f64]);
+    let grad_sum = tensor(&[2, 1], &[0.5, 0.25f64]);
+    let gradients =
+        op.backward(&inputs, &[], &[grad_mean.input(), grad_sum.input()], &["x", "scale"], &CallOptions::new());
+    let gradients: Vec<_> = gradients.unwrap().into_vec().iter().map(numbers).collect();
+    assert_eq!(gradients, [vec![5.5, 5.5, 100.25, 100.25], vec![2.0, 12.0]]);
+
+    let y = call(&bind("log_sum_exp"), &[&tensor(&[1, 2], &[1000.0, 1000.0f64])]);
+    assert_eq!((y.shape(), numbers(&y)), (&[1][..], vec![1000.0 + 2f64.ln()]));
+}
+
+#[test]
+fn rows_of_nothing_have_a_sum_and_no_maximum() {
+    let empty = tensor::<f64>(&[2, 0], &[]);
+    let outputs = bind("moments").call(&[empty.input(), vector(&[1.0, 1.0f64]).input()]).unwrap().into_vec();
+    assert_eq!(format!("{:?}", outputs.iter().map(numbers).collect::<Vec<_>>()), "[[NaN, NaN], [0.0, 0.0]]");
+    assert_error(bind("largest").call(&[empty.input(), empty.input()]), ErrorKind::WrongValue, &["no maximum"]);
+}
+
+#[test]
+fn independent_axes_and_sums_over_them_are_derived() {
+    let summed = |name| bind(name).schema().outputs.iter().map(|output| output.summed).collect::<Vec<_>>();
+    assert_eq!(bind("moments").schema().independent, ["..."]);
+    assert_eq!(summed("moments_backward"), [false, false]);
+    assert_eq!(bind("outer_double_backward").schema().independent, ["n", "m"]);
+    assert_eq!(summed("outer_double_backward"), [false, true, true]);
+    let y = call(&bind("outer"), &[&tensor(&[2, 1], &[1.0, 2.0f64]), &vector(&[3.0, 4.0, 5.0f64])]);
+    assert_eq!((y.shape(), numbers(&y)), (&[2, 3][..], vec![3.0, 4.0, 5.0, 6.0, 8.0, 10.0]));
+}
+
+#[test]
+fn calls_that_do_not_fit_are_refused() {
+    let [two, three] = [2, 3].map(|length| vector(&vec![0.0f32; length]));
+    let failed = bind("largest").call(&[two.input(), three.input()]);
+    assert_error(failed, ErrorKind::WrongValue, &["`grad_y` has the shape [3], which does not broadcast with [2]"]);
+    let inputs = [two.input(), two.input(), two.input()];
+    let failed = bind("largest_backward").call_with(&inputs, &mut [Output::Allocate], &CallOptions::new());
+    assert_error(failed, ErrorKind::WrongValue, &["expected the shape [1] for `grad_y_`"]);
+
+    let centering = bind("centered").op().bind([("centers", true.into())]).unwrap();
+    assert_error(centering.call(&[two.input()]), ErrorKind::Failed, &["with these params, but not with the defaults"]);
+}
+
+#[test]
+fn a_formula_that_cannot_be_built_says_why() {
+    let with = |input: Arg, output: Arg| CustomOp::new("op").input(input).output(output);
+    let x = || Arg::new("x");
+    let y = || Arg::new("y");
+    let same = |x: Expr| x;
+    let cases = [
+        (unary().formula(FLOATS, |a: Expr, b: Expr| a + b), "takes 2 values, but 1 `.input(..)` come before"),
+        (unary().formula(FLOATS, |x: Expr| (x, x)), "returns 2 values, but 1 `.output(..)` come before"),
+        (unary().formula([DType::I32], same), "not on i32"),
+        (with(x().optional(), y()).formula(FLOATS, same), "`x` is `optional`"),
+        (with(x(), y().reuses("x")).formula(FLOATS, same), "`y` `reuses` an input"),
+        (with(x(), y().dtype(DType::F32)).formula(FLOATS, same), "`y` does not allow f64"),
+        (with(x().shape("[n, d]"), y().shape("[n]")).formula(FLOATS, same), "gives output `y` the shape [n, d]"),
+        (with(x().shape("[n, d]"), y().shape("[d]")).formula(FLOATS, Expr::sum), "gives output `y` the shape [n, 1]"),
+        (unary().formula(FLOATS, |x: Expr| (0..600).fold(x, |x, _| x.sin())), "601 terms, and the limit is 512"),
+    ];
+    for (op, cause) in cases {
+        let error = format!("{:#}", testing::validate([op]).expect_err(cause));
+        assert!(error.starts_with("op `op`") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+#[should_panic = "kept from another run of a formula's closure"]
+fn a_symbol_cannot_be_smuggled_into_another_formula() {
+    let kept = Mutex::new(None);
+    for _ in 0..2 {
+        let _ = unary().formula(FLOATS, |x: Expr| x + *kept.lock().unwrap().get_or_insert(x));
+    }
+}
