@@ -126,7 +126,7 @@ def test_awkward_ops_pass(opdock, compile_c, seed):
     assert {op["status"] for op in ops.values()} == {"passed"}
 
 
-@pytest.mark.parametrize("name", ["basic", "llm", "nn", "sparse", "vision"])
+@pytest.mark.parametrize("name", ["basic", "formulas", "llm", "nn", "sparse", "vision"])
 def test_every_cpu_kernel_and_gradient_of_an_example_passes(opdock, name):
     for op in check(opdock, opdock.plugin(name)).values():
         assert op["status"] == "passed", op
