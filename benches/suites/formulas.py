@@ -60,10 +60,16 @@ def run() -> Iterator[Result]:
         yield from compare(formulas, nn, "softmax", shape, "f32", False, {"nn": None})
 
 
+def input_shapes(name: str, shape: Shape) -> list[tuple[int, ...]]:
+    if name == "layer_norm":
+        return [shape, shape[1:], shape[1:]]
+    return [shape, shape] if name == "swiglu" else [shape]
+
+
 def compare(
     formulas: Any, nn: Any, name: str, shape: Shape, dtype: str, is_backward: bool, targets: dict[str, float | None]
 ) -> Iterator[Result]:
-    shapes = {"swiglu": [shape, shape], "layer_norm": [shape, shape[1:], shape[1:]]}.get(name, [shape])
+    shapes = input_shapes(name, shape)
     inputs = [torch.randn(own, dtype=DTYPES[dtype]) for own in shapes]
     saved = []
     if is_backward:

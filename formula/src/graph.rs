@@ -68,6 +68,16 @@ impl Op {
     pub fn reduces(self) -> bool {
         matches!(self, Self::Sum | Self::Mean | Self::RowMax | Self::Dot)
     }
+
+    /// The total of this reduction before it has seen anything.
+    pub fn neutral(self) -> f64 {
+        if self == Self::RowMax { f64::NEG_INFINITY } else { 0.0 }
+    }
+
+    /// The op that joins two totals of this reduction.
+    pub fn joiner(self) -> Self {
+        if self == Self::RowMax { Self::Max } else { Self::Add }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -80,6 +90,11 @@ pub struct Node {
 impl Node {
     pub fn leaf(op: Op, level: Level) -> Self {
         Self { op, operands: Vec::new(), level }
+    }
+
+    /// Its position, if it is an input.
+    pub fn input(&self) -> Option<usize> {
+        if let Op::Input(position) = self.op { Some(position) } else { None }
     }
 
     pub fn number(&self) -> Option<f64> {

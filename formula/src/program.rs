@@ -96,6 +96,13 @@ impl Program {
         self.nodes[id].level == Level::Element
     }
 
+    /// The positions of the arguments that it uses, and that vary along a row.
+    pub fn wide_arguments(&self) -> Vec<usize> {
+        let inputs = self.nodes.iter().enumerate().filter_map(|(id, node)| Some((node.input()?, id)));
+        let outputs = self.outputs.iter().map(|output| (output.position, output.value));
+        inputs.chain(outputs).filter(|&(_, id)| self.is_wide(id)).map(|(position, _)| position).collect()
+    }
+
     /// Fails as PyTorch does, where there is no element to be the largest.
     pub fn check_width(&self, width: usize) -> Result<()> {
         let has_maximum = || self.reductions.iter().any(|&id| self.nodes[id].op == Op::RowMax);

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import opdock
+import opdock.torch
 
 REFERENCES = {
     "gelu": lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)),
@@ -93,6 +94,14 @@ def test_a_long_sum_keeps_its_precision(formulas):
 def test_second_derivatives(formulas, name):
     inputs = [each.requires_grad_() for each in arguments(name, (2, 3))]
     assert torch.autograd.gradgradcheck(getattr(formulas, name), inputs)
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_opcheck(formulas, name):
+    opdock.torch.register(formulas)
+    inputs = tuple(each.requires_grad_() for each in arguments(name, (3, 8), torch.float32))
+    results = torch.library.opcheck(getattr(torch.ops.formulas, name).default, inputs)
+    assert set(results.values()) == {"SUCCESS"}
 
 
 def test_no_result_depends_on_the_number_of_threads(formulas):

@@ -101,11 +101,6 @@ pub unsafe fn apply<W: Lane>(op: Op, operands: &[Operand<W>; 3], to: &Target<W>,
     }
 }
 
-/// The total of a reduction before it has seen anything.
-pub fn neutral(op: Op) -> f64 {
-    if op == Op::RowMax { f64::NEG_INFINITY } else { 0.0 }
-}
-
 pub fn combine(op: Op, a: f64, b: f64) -> f64 {
     match op {
         Op::RowMax if a > b || a.is_nan() => a,

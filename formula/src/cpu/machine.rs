@@ -172,7 +172,7 @@ impl<'a, W: Lane> Machine<'a, W> {
             }
         }
         for (totals, &id) in self.totals.chunks_mut(tile_rows).zip(&program.reductions) {
-            totals.fill(loops::neutral(program.nodes[id].op));
+            totals.fill(program.nodes[id].op.neutral());
         }
     }
 

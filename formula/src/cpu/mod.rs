@@ -133,7 +133,7 @@ impl Job<'_> {
         }
 
         let ops: Vec<_> = program.reductions.iter().map(|&id| program.nodes[id].op).collect();
-        let mut totals = memory::collect(ops.iter().map(|&op| loops::neutral(op)).cycle().take(rows * ops.len()))?;
+        let mut totals = memory::collect(ops.iter().map(|&op| op.neutral()).cycle().take(rows * ops.len()))?;
         for pass in program.busy_passes() {
             for (unit, left) in self.run_round(&work, pass..pass + 1, &totals)?.iter().enumerate() {
                 let Some(left) = left.get() else { continue };

@@ -8,6 +8,9 @@ pub struct Columns {
     layout: Layout,
     /// That of its first element. It is negative before the start of a shifted row.
     first: Register,
+    width: Register,
+    /// The row exists.
+    pub is_active: Register,
     /// For each pack, whether all of it exists.
     is_whole: Vec<Register>,
     /// For each element, whether it exists.
@@ -16,9 +19,32 @@ pub struct Columns {
     is_loose: Vec<Register>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Space {
+    Global,
+    Shared,
+}
+
+impl Space {
+    fn load(self) -> &'static str {
+        match self {
+            Self::Global => "ld.global.nc",
+            Self::Shared => "ld.shared",
+        }
+    }
+
+    fn store(self) -> &'static str {
+        match self {
+            Self::Global => "st.global",
+            Self::Shared => "st.shared",
+        }
+    }
+}
+
 /// A row in memory.
 #[derive(Clone, Copy)]
 pub struct Row {
+    pub space: Space,
     pub address: Register,
     /// The bytes from one column to the next, if the layout has no packs.
     pub step: Option<Register>,
@@ -26,10 +52,18 @@ pub struct Row {
     pub size: usize,
 }
 
+impl Row {
+    /// An instruction moves 16 bytes. The sums of 16-bit elements are wider than those, so a pack of them takes two.
+    fn words_at_once(&self) -> usize {
+        16 / self.size.max(4)
+    }
+}
+
 impl Columns {
     /// None exists unless `is_active`.
     pub fn new(text: &mut Text, layout: Layout, first: Register, width: Register, is_active: Register) -> Self {
-        let mut columns = Self { layout, first, is_whole: Vec::new(), exists: Vec::new(), is_loose: Vec::new() };
+        let mut columns =
+            Self { layout, first, width, is_active, is_whole: Vec::new(), exists: Vec::new(), is_loose: Vec::new() };
         let test = |text: &mut Text, element: usize| {
             let column = compute!(text, Kind::B64, "add.s64", "{first}, {}", distance(&layout, element));
             // Without a sign, a negative column is too large as well.
@@ -54,6 +88,11 @@ impl Columns {
         columns
     }
 
+    /// The thread's columns in another segment of the row.
+    pub fn moved_to(&self, text: &mut Text, first: Register) -> Self {
+        Self::new(text, self.layout, first, self.width, self.is_active)
+    }
+
     /// The address of each pack.
     fn addresses(&self, text: &mut Text, row: Row) -> Vec<Register> {
         let step = row.step.map_or_else(|| row.size.to_string(), |step| step.to_string());
@@ -69,16 +108,22 @@ impl Columns {
     pub fn load(&self, text: &mut Text, row: Row) -> Vec<Register> {
         let kind = Kind::of_size(row.size);
         let bits = kind.name();
+        let load = row.space.load();
         let mut elements = Vec::new();
         for (address, is_whole) in self.addresses(text, row).into_iter().zip(&self.is_whole) {
             let start = elements.len();
             if self.layout.pack == 1 {
-                elements.push(load_one(text, kind, address, *is_whole));
+                let element = zero(text, kind);
+                emit!(text, "@{is_whole} {load}.{bits} {element}, [{address}]");
+                elements.push(element);
                 continue;
             }
             let word = if kind == Kind::B16 { Kind::B32 } else { kind };
-            let words: Vec<_> = (0..16 / row.size.max(4)).map(|_| zero(text, word)).collect();
-            emit!(text, "@{is_whole} ld.global.nc.v{}.{} {}, [{address}]", words.len(), word.name(), vector(&words));
+            let words: Vec<_> = (0..self.layout.pack * row.size / row.size.max(4)).map(|_| zero(text, word)).collect();
+            for (at, words) in words.chunks(row.words_at_once()).enumerate() {
+                let count = words.len();
+                emit!(text, "@{is_whole} {load}.v{count}.{} {}, [{address}+{}]", word.name(), vector(words), 16 * at);
+            }
             for word in words {
                 if kind == Kind::B16 {
                     let halves = [(); 2].map(|()| text.register(kind));
@@ -89,7 +134,7 @@ impl Columns {
                 }
             }
             for (at, (element, is_loose)) in elements.iter().zip(&self.is_loose).skip(start).enumerate() {
-                emit!(text, "@{is_loose} ld.global.nc.{bits} {element}, [{address}+{}]", at * row.size);
+                emit!(text, "@{is_loose} {load}.{bits} {element}, [{address}+{}]", at * row.size);
             }
         }
         elements
@@ -98,12 +143,13 @@ impl Columns {
     pub fn store(&self, text: &mut Text, row: Row, elements: &[Register]) {
         let kind = Kind::of_size(row.size);
         let bits = kind.name();
+        let store = row.space.store();
         for (number, address) in self.addresses(text, row).into_iter().enumerate() {
             let is_whole = self.is_whole[number];
             let start = number * self.layout.pack;
             let pack = &elements[start..start + self.layout.pack];
             if let [element] = pack {
-                emit!(text, "@{is_whole} st.global.{bits} [{address}], {element}");
+                emit!(text, "@{is_whole} {store}.{bits} [{address}], {element}");
                 continue;
             }
             let (word, words) = match kind {
@@ -113,13 +159,12 @@ impl Columns {
                 }
                 _ => (kind, pack.to_vec()),
             };
-            // The sums of 16-bit elements are wider than those, and so take two stores.
-            for (at, words) in words.chunks(16 / row.size.max(4)).enumerate() {
-                let (count, word) = (words.len(), word.name());
-                emit!(text, "@{is_whole} st.global.v{count}.{word} [{address}+{}], {}", 16 * at, vector(words));
+            for (at, words) in words.chunks(row.words_at_once()).enumerate() {
+                let count = words.len();
+                emit!(text, "@{is_whole} {store}.v{count}.{} [{address}+{}], {}", word.name(), 16 * at, vector(words));
             }
             for (at, (element, is_loose)) in pack.iter().zip(self.is_loose.iter().skip(start)).enumerate() {
-                emit!(text, "@{is_loose} st.global.{bits} [{address}+{}], {element}", at * row.size);
+                emit!(text, "@{is_loose} {store}.{bits} [{address}+{}], {element}", at * row.size);
             }
         }
     }

@@ -72,10 +72,7 @@ impl Fold {
         let [from, to, threads, length, step] =
             PARAMETERS.map(|name| compute!(text, Kind::B64, "ld.param.u64", "[{name}]"));
         let [from, to] = [from, to].map(|generic| compute!(text, Kind::B64, "cvta.to.global.u64", "{generic}"));
-        let [block, block_size, thread] = ["%ctaid.x", "%ntid.x", "%tid.x"].map(|special| {
-            let number = compute!(text, Kind::B32, "mov.u32", "{special}");
-            compute!(text, Kind::B64, "cvt.u64.u32", "{number}")
-        });
+        let [block, block_size, thread] = ["%ctaid.x", "%ntid.x", "%tid.x"].map(|special| text.special(special));
         let thread = compute!(text, Kind::B64, "mad.lo.u64", "{block}, {block_size}, {thread}");
         let is_idle = compute!(text, Kind::Predicate, "setp.ge.u64", "{thread}, {threads}");
         emit!(text, "@{is_idle} bra $done");
@@ -84,14 +81,14 @@ impl Fold {
         let first = compute!(text, Kind::B64, "rem.u64", "{thread}, {step}");
         let index = compute!(text, Kind::B64, "mad.lo.u64", "{group}, {length}, {first}");
         let end = compute!(text, Kind::B64, "mad.lo.u64", "{group}, {length}, {length}");
-        let (join, neutral) = if self == Self::Max { (Op::Max, f64::NEG_INFINITY) } else { (Op::Add, 0.0) };
-        let total = text.number(neutral);
+        let reduction = if self == Self::Max { Op::RowMax } else { Op::Sum };
+        let total = text.number(reduction.neutral());
         let float = text.float;
         let mut size = text.float_size();
         text.label("$next_share");
         let address = compute!(text, Kind::B64, "mad.lo.u64", "{index}, {size}, {from}");
         let share = text.arithmetic("ld.global.nc", format_args!("[{address}]"));
-        let joined = text.apply(join, &[total, share]);
+        let joined = text.apply(reduction.joiner(), &[total, share]);
         emit!(text, "mov.{float} {total}, {joined}");
         emit!(text, "add.u64 {index}, {index}, {step}");
         let goes_on = compute!(text, Kind::Predicate, "setp.lt.u64", "{index}, {end}");

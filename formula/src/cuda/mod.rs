@@ -3,7 +3,10 @@
 mod access;
 mod entry;
 mod fold;
+mod place;
 mod plan;
+mod stash;
+mod team;
 mod text;
 mod words;
 
@@ -15,7 +18,7 @@ use opdock_sdk::prelude::*;
 
 use self::entry::Entry;
 use self::fold::{Fold, Shares};
-use self::plan::{Layout, Plan};
+use self::plan::{Layout, Plan, Storage};
 use self::words::{MOST_WORDS, Word, room_for};
 use crate::cache::Cache;
 use crate::call::Call;
@@ -33,12 +36,15 @@ pub struct Module {
 
 impl Module {
     fn new(cx: &CudaContext, program: &Program, layout: Layout) -> Result<Self> {
-        let launches = match layout.is_split {
+        let launches = match layout.is_split() {
             true => program.busy_passes().map(|pass| (format!("formula_pass_{pass}"), pass..pass + 1)).collect(),
             false => vec![("formula".into(), 0..program.passes + 1)],
         };
         let mut entries = Vec::new();
         let mut kernels = String::new();
+        if layout.storage == Storage::Shared {
+            kernels += stash::DECLARATION;
+        }
         let mut with_math = false;
         for (name, passes) in launches {
             let (entry, text, calls_math) = entry::write(program, layout, name, passes);
@@ -50,7 +56,7 @@ impl Module {
             kernels += &text;
             with_math |= calls_math;
         }
-        if layout.has_parts || layout.is_split && !program.reductions.is_empty() {
+        if layout.has_parts || layout.is_split() && !program.reductions.is_empty() {
             kernels.extend(Fold::ALL.map(|fold| fold.write(layout.dtype)));
         }
         Ok(Self { text: intern(cx, text::preamble(with_math) + &kernels), entries })
@@ -72,7 +78,7 @@ fn intern(cx: &CudaContext, text: String) -> &'static str {
 }
 
 pub fn run(cx: &CudaContext, modules: &Modules, call: &Call, sweep: &Sweep, program: &Program) -> Result<()> {
-    let plan = Plan::new(call, sweep, program);
+    let plan = Plan::new(cx, call, sweep, program);
     let module = modules.get_or_make(plan.layout, || Module::new(cx, program, plan.layout))?;
     let mut launcher = Launcher {
         cx,
@@ -114,7 +120,7 @@ impl Launcher<'_> {
             }
         }
         let mut found = Vec::new();
-        for (reduction, id) in program.reductions_in(entry.passes.start).filter(|_| layout.is_split) {
+        for (reduction, id) in program.reductions_in(entry.passes.start).filter(|_| layout.is_split()) {
             let shares = Shares::new(cx, call.dtype, [rows, segments, 1])?;
             let totals = Shares::new(cx, call.dtype, [rows, 1, 1])?.address;
             self.totals[reduction] = shares.address;
@@ -139,15 +145,15 @@ impl Launcher<'_> {
     where
         [u64; ROOM]: Pod,
     {
-        let Plan { layout, parts, .. } = self.plan;
+        let Plan { layout, parts, stash_bytes, .. } = self.plan;
         // What comes after the last pass is done once for each row.
         let segments = if entry.passes.start < self.program.passes { self.plan.segments } else { 1 };
-        let teams = self.sweep.groups() * parts * segments;
+        let teams = self.sweep.groups() * parts * if layout.is_split() { segments } else { 1 };
         let mut words = [0; ROOM];
         for (value, &word) in words.iter_mut().zip(&entry.words) {
             *value = self.value_of(word, teams, segments);
         }
-        let grid = Grid::covering(teams.saturating_mul(layout.team), layout.block());
+        let grid = Grid::covering(teams.saturating_mul(layout.team), layout.block()).shared_bytes(stash_bytes);
         // SAFETY: the kernel was written for this layout. It follows the sweep's strides to the rows and columns that exist,
         // writes only outputs, and has scratch memory of the sizes that `run` gave it.
         unsafe { self.cx.launch(self.text.as_bytes(), &entry.name, grid, (ByValue(words),)) }
@@ -168,7 +174,8 @@ impl Launcher<'_> {
             Word::Teams => teams,
             Word::Segments => segments,
             Word::Parts => self.plan.parts,
-            Word::RowsInPart => self.plan.rows,
+            Word::Turns => sweep.rows().div_ceil(self.plan.parts).max(1),
+            Word::StashColumns => self.plan.stash_columns,
             Word::RowsInGroup => sweep.rows(),
             Word::Totals(reduction) => self.totals[reduction].addr(),
             Word::Number(id) => {

@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 
 use opdock_sdk::DType;
 
+use super::words::Word;
 use crate::graph::Op;
 
 /// CUDA's own `exp`, `log` and the like, as device functions.
@@ -67,6 +68,9 @@ pub(super) use {compute, emit};
 pub struct Text {
     body: String,
     registers: [usize; 4],
+    labels: usize,
+    /// Those that it has read from its parameter.
+    pub words: Vec<Word>,
     /// Of the tensors.
     pub dtype: DType,
     /// What is computed in: `f32` or `f64`.
@@ -78,7 +82,16 @@ pub struct Text {
 impl Text {
     pub fn new(dtype: DType) -> Self {
         let (float, kind) = if dtype == DType::F64 { ("f64", Kind::B64) } else { ("f32", Kind::B32) };
-        Self { body: String::new(), registers: [0; 4], dtype, float, kind, calls_math: false }
+        Self {
+            body: String::new(),
+            registers: [0; 4],
+            labels: 0,
+            words: Vec::new(),
+            dtype,
+            float,
+            kind,
+            calls_math: false,
+        }
     }
 
     /// The bytes of a computed value.
@@ -103,6 +116,33 @@ impl Text {
 
     pub fn label(&mut self, name: &str) {
         self.body += &format!("{name}:\n");
+    }
+
+    /// Labels the next instruction.
+    pub fn new_label(&mut self) -> String {
+        self.labels += 1;
+        let name = format!("$loop_{}", self.labels);
+        self.label(&name);
+        name
+    }
+
+    /// A special register, or the address of a shared variable, in 64 bits.
+    pub fn special(&mut self, name: &str) -> Register {
+        let number = compute!(self, Kind::B32, "mov.u32", "{name}");
+        compute!(self, Kind::B64, "cvt.u64.u32", "{number}")
+    }
+
+    /// Where a word is in the kernel's parameter.
+    pub fn offset_of(&mut self, word: Word) -> usize {
+        if !self.words.contains(&word) {
+            self.words.push(word);
+        }
+        8 * self.words.iter().take_while(|&&own| own != word).count()
+    }
+
+    pub fn word(&mut self, word: Word) -> Register {
+        let offset = self.offset_of(word);
+        compute!(self, Kind::B64, "ld.param.u64", "[words+{offset}]")
     }
 
     /// The whole kernel. `head` has its name, its parameters and any directives.

@@ -19,8 +19,10 @@ pub enum Word {
     Teams,
     Segments,
     Parts,
-    RowsInPart,
+    /// The most rows in a part.
+    Turns,
     RowsInGroup,
+    StashColumns,
     /// The value of a node. It is no literal, so that other params need no other module.
     Number(Id),
     /// Where rows are split: the address of a reduction's totals, or in the pass that finds them, of the segments' shares.

@@ -4,7 +4,7 @@ use opdock_host::{DType, Tensor, Value, cuda};
 use opdock_tests::in_child;
 
 use super::examples::{self, written_by};
-use super::on_gpu;
+use super::{formulas, on_gpu};
 
 const DTYPES: [DType; 2] = [DType::F32, DType::BF16];
 
@@ -73,6 +73,28 @@ fn rows_and_elements() {
             }
         }
         ratios.add("nn::softmax", &[], vec![floats(dtype, &[2, 50_257])]);
+    });
+}
+
+#[test]
+fn kernels_from_formulas() {
+    assert_at_most(1.1, |ratios, dtype| {
+        let mut add = |op: &str, shape: [usize; 2]| {
+            let inputs = formulas::inputs(op, dtype, shape);
+            // No gradient depends on the bias.
+            let unread = if op == "layer_norm_backward" { sectors(&inputs[3]) } else { 0 };
+            ratios.add_with(&format!("formulas::{op}"), &[], inputs, |least| least - unread);
+        };
+        for shape in [[999, 4], [130, 40], [33, 1031], [7, 4097]] {
+            for op in ["gelu", "swiglu_backward", "softmax", "softmax_backward"] {
+                add(op, shape);
+            }
+        }
+        add("softmax", [2, 50_257]);
+        for shape in [[130, 512], [5, 8192]] {
+            add("layer_norm", shape);
+            add("layer_norm_backward", shape);
+        }
     });
 }
 

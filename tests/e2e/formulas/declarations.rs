@@ -103,6 +103,9 @@ fn calls_that_do_not_fit_are_refused() {
     let failed = bind("largest_backward").call_with(&inputs, &mut [Output::Allocate], &CallOptions::new());
     assert_error(failed, ErrorKind::WrongValue, &["expected the shape [1] for `grad_y_`"]);
 
+    let failed = bind("log_sum_exp").call(&[tensor(&[], &[0.0f32]).input()]);
+    assert_error(failed, ErrorKind::WrongValue, &["expected shape [..., d], got []"]);
+
     let centering = bind("centered").op().bind([("centers", true.into())]).unwrap();
     assert_error(centering.call(&[two.input()]), ErrorKind::Failed, &["with these params, but not with the defaults"]);
 }

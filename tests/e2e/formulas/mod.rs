@@ -23,7 +23,7 @@ fn rounded(shape: &[usize], values: &[f64], dtype: DType) -> Tensor {
     }
 }
 
-fn numbers(tensor: &Tensor) -> Vec<f64> {
+pub fn numbers(tensor: &Tensor) -> Vec<f64> {
     fn each<T: Float>(values: &[T]) -> Vec<f64> {
         values.iter().map(|value| value.to_f64()).collect()
     }

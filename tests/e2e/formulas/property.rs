@@ -17,7 +17,7 @@ params! {
 
 const DEFAULT: f64 = 0.375;
 
-/// Rows that share a tile or a warp, that take several, that are split, and groups of many parts.
+/// Rows that share a tile or a warp, that take several, that need shared memory or are split, and groups of many parts.
 const SHAPES: &[&[usize]] = &[
     &[],
     &[5],
@@ -31,8 +31,10 @@ const SHAPES: &[&[usize]] = &[
     &[2, 150, 8],
     &[5, 77],
     &[3, 600],
-    &[34, 272],
+    &[66, 136],
     &[2, 1031],
+    &[3, 4200],
+    &[2, 4201],
     &[4500, 2],
     &[2, 16_500],
 ];
@@ -163,7 +165,11 @@ impl Case<'_> {
 
     fn run(&mut self) {
         let terms = Terms::random(&mut Random(self.seed));
-        let whole = self.random.pick(SHAPES);
+        let mut whole = self.random.pick(SHAPES);
+        // Inputs of one shape must have a last axis, if the formula reduces over it.
+        if whole.is_empty() && self.bind("").schema().inputs[0].shape.as_deref() == Some("[..., d]") {
+            whole = &[1];
+        }
         let shapes = [(); 3].map(|()| self.input_shape(whole));
         let context = format!("seed {}, {} {shapes:?}, {terms:?}", self.seed, self.dtype);
         let inputs = shapes.each_ref().map(|shape| self.noise(shape));
