@@ -23,11 +23,17 @@ pub(crate) const MAX_VARIABLE_BYTES: usize = VARIABLE_SLOT as usize / 2;
 
 const ALLOCATION_SLOT: u64 = 1 << 34;
 
+/// The words that a driver gives a cooperative launch, for `grid.sync()`. They have the first slot.
+pub(crate) const WORKSPACE: u64 = GLOBAL + ALLOCATION_SLOT / 2;
+
+/// A variable starts less than this many bytes past the middle of its slot, so that it is no more aligned than it asks.
+pub(crate) const MAX_SKEW: usize = 16;
+
 pub(crate) fn window(address: u64) -> u64 {
     (address / WINDOW * WINDOW).min(GLOBAL)
 }
 
-/// Where a window's variable with this number starts.
+/// Where a window's variable with this number starts, but for its skew.
 pub(crate) fn of_variable(number: usize) -> u64 {
     number as u64 * VARIABLE_SLOT + VARIABLE_SLOT / 2
 }
@@ -40,7 +46,7 @@ pub(crate) fn variable_at(address: u64) -> (usize, i64) {
 
 /// Where the allocation with this number starts. Numbers are never used twice, so a stale pointer hits nothing.
 pub(crate) fn of_allocation(number: u64) -> Option<u64> {
-    number.checked_mul(ALLOCATION_SLOT)?.checked_add(GLOBAL + ALLOCATION_SLOT / 2).filter(|&start| start < 1 << 63)
+    number.checked_mul(ALLOCATION_SLOT)?.checked_add(WORKSPACE + ALLOCATION_SLOT).filter(|&start| start < 1 << 63)
 }
 
 /// The start of the allocation that an address is nearest to.

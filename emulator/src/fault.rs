@@ -10,11 +10,11 @@ pub enum FaultKind {
     Invalid,
     /// The kernel uses something that the emulator lacks.
     Unsupported,
-    /// An access outside the memory that the kernel may use.
+    /// An access outside the memory that the kernel may use, or a write to what it may only read.
     OutOfBounds,
     /// An access at an address that is no multiple of its size.
     Misaligned,
-    /// A read of memory never written, or the use of a value that a shuffle left undefined.
+    /// A read of memory never written, or the use of a register that is not set or that a shuffle left undefined.
     Unwritten,
     /// Two threads use the same bytes, one writes them, and nothing orders the two.
     Race,

@@ -31,7 +31,7 @@ pub(crate) fn those(lanes: Lanes, holds: impl Fn(usize) -> bool) -> Lanes {
 }
 
 /// The number of a row. Constants and special registers have rows too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Register(pub u32);
 
 impl Register {
@@ -55,6 +55,8 @@ impl Register {
 /// What one lane computes from up to four sources.
 pub(crate) trait LaneFunction: Send + Sync {
     fn apply(&self, rows: &mut [Row], destination: Register, sources: &[Register; 4], lanes: Lanes);
+
+    fn of_lane(&self, sources: [u64; 4]) -> u64;
 }
 
 impl<F: Fn([u64; 4]) -> u64 + Send + Sync> LaneFunction for F {
@@ -72,5 +74,9 @@ impl<F: Fn([u64; 4]) -> u64 + Send + Sync> LaneFunction for F {
                 rows[destination.row()][lane] = self([rows[a][lane], rows[b][lane], rows[c][lane], rows[d][lane]]);
             }
         }
+    }
+
+    fn of_lane(&self, sources: [u64; 4]) -> u64 {
+        self(sources)
     }
 }

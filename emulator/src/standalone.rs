@@ -2,7 +2,7 @@
 
 use crate::address;
 use crate::fault::{Fault, Result};
-use crate::machine::{self, Buffer, Launch, Memory, Shape, Traffic};
+use crate::machine::{self, Buffer, Launch, Memory, Shape, Tensor, Traffic};
 use crate::program::Loaded;
 
 /// One argument of [`run`].
@@ -11,6 +11,8 @@ use crate::program::Loaded;
 pub enum Argument<'a> {
     /// A number or a struct, by value.
     Value(&'a [u8]),
+    /// A pointer to a copy of these bytes, which the kernel may only read.
+    Input(&'a [u8]),
     /// A pointer to a copy of these bytes, which is copied back.
     Memory(&'a mut [u8]),
     /// A pointer to as many bytes that are not written yet. They are copied back.
@@ -24,11 +26,15 @@ pub enum Argument<'a> {
 ///
 /// let ptx = "
 ///     .version 8.0
+///     .target sm_80
+///     .address_size 64
 ///     .entry count(.param .u64 y) {
+///         .reg .u32 %t;
 ///         .reg .u64 %p;
 ///         ld.param.u64 %p, [y];
-///         mad.wide.u32 %p, %tid.x, 1, %p;
-///         st.global.u8 [%p], %tid.x;
+///         mov.u32 %t, %tid.x;
+///         mad.wide.u32 %p, %t, 1, %p;
+///         st.global.u8 [%p], %t;
 ///     }";
 /// let mut y = [0; 4];
 /// let mut count = |threads| {
@@ -49,15 +55,25 @@ pub fn run(ptx: &str, name: &str, shape: &Shape, arguments: &mut [Argument]) -> 
     let kernel = loaded.kernel(name).ok_or_else(|| Fault::invalid(format!("the module has no kernel `{name}`")))?;
     let program = loaded.link(kernel)?;
     shape.check(&program)?;
+    shape.check_residence(&program)?;
 
-    let first_argument = memory.0.len();
     let mut values = Vec::new();
+    let mut tensors = Vec::new();
     for argument in arguments.iter() {
-        values.push(Buffer::written(match argument {
-            Argument::Value(bytes) => bytes.to_vec(),
-            Argument::Memory(bytes) => memory.add(Buffer::written(bytes.to_vec()))?.to_le_bytes().into(),
-            Argument::Output(bytes) => memory.add(Buffer::unwritten(bytes.len()))?.to_le_bytes().into(),
-        }));
+        let buffer = match argument {
+            Argument::Value(bytes) => {
+                values.push(Buffer::written(bytes.to_vec()));
+                continue;
+            }
+            Argument::Input(bytes) => Buffer::written(bytes.to_vec()),
+            Argument::Memory(bytes) => Buffer::written(bytes.to_vec()),
+            Argument::Output(bytes) => Buffer::unwritten(bytes.len()),
+        };
+        let length = buffer.bytes().len() as u64;
+        let start = memory.add(buffer)?;
+        values.push(Buffer::written(start.to_le_bytes().into()));
+        let is_writable = !matches!(argument, Argument::Input(_));
+        tensors.push(Tensor { name: String::new(), bytes: start..start + length, is_writable });
     }
     let wanted: Vec<_> = program.parameters.iter().map(|parameter| parameter.bytes.len()).collect();
     let given: Vec<_> = values.iter().map(|value| value.bytes().len()).collect();
@@ -65,14 +81,14 @@ pub fn run(ptx: &str, name: &str, shape: &Shape, arguments: &mut [Argument]) -> 
         return Err(Fault::invalid(format!("it takes arguments of {wanted:?} bytes, not {given:?}")).in_kernel(name));
     }
 
-    let launch = Launch { shape: *shape, arguments: values, tensors: Vec::new(), limits: shape.limits() };
+    let launch = Launch { shape: *shape, arguments: values, tensors, limits: shape.limits() };
     let traffic = machine::run(&program, &launch, &mut memory)?;
-    let slices = arguments.iter_mut().filter_map(|argument| match argument {
-        Argument::Value(_) => None,
-        Argument::Memory(bytes) | Argument::Output(bytes) => Some(bytes),
-    });
-    for (bytes, (_, buffer)) in slices.zip(&memory.0[first_argument..]) {
-        bytes.copy_from_slice(buffer.bytes());
+    for (argument, value) in arguments.iter_mut().zip(&launch.arguments) {
+        if let Argument::Memory(bytes) | Argument::Output(bytes) = argument
+            && let Some(buffer) = value.bytes().first_chunk().and_then(|start| memory.at(u64::from_le_bytes(*start)))
+        {
+            bytes.copy_from_slice(buffer.bytes());
+        }
     }
     Ok(traffic)
 }

@@ -10,6 +10,7 @@ import pytest
 BARE = {"PATH": "", "EMULATED_CUDA_MAX_STEPS": "1000000"}
 FAULTS = {
     "out of bounds": ('-DLIMIT="gt"', "thread (5, 0, 0) of block (0, 0, 0), at PTX line 9", "argument 0 (input `x`)"),
+    "only to be read": ('-DEXTRA="st.global.f32 [%x], %v;"', "line 10", "argument 0 (input `x`)"),
     "misaligned": ('-DEXTRA="ld.global.f32 %v, [%x+2];"', "line 10", "byte 2 of argument 0 (input `x`)"),
     "never written": ('-DEXTRA="ld.global.f32 %v, [%y];"', "line 10", "argument 1 (output `y`)"),
     "race": ('-DEXTRA="ld.param.u64 %y, [y];"', "thread (1, 0, 0)", "line 11", "argument 1 (output `y`)"),

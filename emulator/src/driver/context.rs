@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
+use super::clock::Clock;
 use super::error::{Error, INVALID_CONTEXT, INVALID_DEVICE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, require};
 use super::handles::Handle;
 use super::{Driver, module};
-use crate::machine::{Limits, MAX_SHARED_BYTES};
+use crate::machine::{Limits, MAX_RESIDENT_THREADS, MAX_SHARED_BYTES, RESERVED_SHARED_BYTES};
 
 pub(super) const DEVICES: usize = 2;
 pub(super) const DEVICE_BYTES: usize = 4 << 30;
@@ -22,6 +23,8 @@ pub(super) struct Context {
     pub fault: Option<Error>,
     pub allocated: usize,
     pub legacy_stream: Option<Handle>,
+    /// The work that has run only because the queue was full.
+    pub ran_unasked: Clock,
 }
 
 thread_local! {
@@ -91,13 +94,13 @@ pub(super) fn attribute(which: i32) -> Result<i32> {
         9 | 12 | 82 => 65_536,                    // constant memory, and registers
         10 => 32,                                 // threads in a warp
         16 => Limits::from_environment().multiprocessors as i32,
-        38 => 50 << 20,                       // the L2 cache
-        39 => 2048,                           // threads on a multiprocessor
-        41 | 95 | 120 => 1,                   // unified addresses, cooperative launches and clusters
-        75 => 9,                              // the compute capability, major
-        76 => 0,                              // and minor
-        81 => MAX_SHARED_BYTES as i32 + 1024, // a multiprocessor's shared memory
-        97 => MAX_SHARED_BYTES as i32,        // a block's, on request
+        38 => 50 << 20,                                          // the L2 cache
+        39 => MAX_RESIDENT_THREADS as i32,                       // threads on a multiprocessor
+        41 | 95 | 120 => 1,                                      // unified addresses, cooperative launches and clusters
+        75 => 9,                                                 // the compute capability, major
+        76 => 0,                                                 // and minor
+        81 => (MAX_SHARED_BYTES + RESERVED_SHARED_BYTES) as i32, // a multiprocessor's shared memory
+        97 => MAX_SHARED_BYTES as i32,                           // a block's, on request
         115 => has_pools().into(),
         _ => return Err(NOT_SUPPORTED.because(format!("the emulator has no device attribute {which}"))),
     })

@@ -39,15 +39,22 @@ impl<T> Out<T> {
 pub struct Text(*const c_char);
 
 impl Text {
-    pub(super) fn read(&self) -> Result<String> {
+    fn bytes(&self) -> Result<&[u8]> {
         require(!self.0.is_null(), INVALID_VALUE)?;
         // SAFETY: the caller of the driver gave a string. The headers of cubins have a NUL too.
-        Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
+        Ok(unsafe { CStr::from_ptr(self.0) }.to_bytes())
+    }
+
+    pub(super) fn read(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.bytes()?).into())
     }
 
     /// The text of a module's image, unless that is a cubin or a fat binary.
     pub(super) fn read_ptx(&self) -> Result<Option<String>> {
-        Ok(Some(self.read()?).filter(|text| !text.starts_with("\x7fELF") && !text.starts_with("PU\u{fffd}")))
+        const CUBIN: &[u8] = b"\x7fELF";
+        const FAT_BINARY: &[u8] = &0xba55_ed50_u32.to_le_bytes();
+        let image = self.bytes()?;
+        Ok((!image.starts_with(CUBIN) && !image.starts_with(FAT_BINARY)).then(|| String::from_utf8_lossy(image).into()))
     }
 }
 
@@ -122,6 +129,10 @@ impl Pinned {
 
     pub(super) fn memory(&self) -> &HostMemory {
         &self.0
+    }
+
+    pub(super) fn holds(&self, address: u64, bytes: usize) -> bool {
+        address.checked_sub(self.0.address()).is_some_and(|offset| bytes <= self.size().saturating_sub(offset as usize))
     }
 }
 

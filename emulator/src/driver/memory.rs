@@ -6,7 +6,7 @@ use super::Driver;
 use super::clock::Moment;
 use super::context::{DEVICE_BYTES, Device, has_pools};
 use super::error::*;
-use super::foreign::{HostMemory, Pinned};
+use super::foreign::Pinned;
 use super::handles::Handle;
 use super::stream::Stream;
 use super::work::{Operation, Side, Work};
@@ -53,6 +53,23 @@ impl Heap {
     pub(super) fn pinned_at(&self, address: u64) -> Option<(u64, &Pinned)> {
         let (&start, pinned) = self.pinned.range(..=address).next_back()?;
         (address - start < pinned.size() as u64).then_some((start, pinned))
+    }
+
+    pub(super) fn is_pinned(&self, address: u64, bytes: usize) -> bool {
+        self.pinned_at(address).is_some_and(|(_, pinned)| pinned.holds(address, bytes))
+    }
+
+    /// Checks one end of a copy, and tells pinned memory from pageable.
+    fn classify(&self, side: Side, bytes: usize) -> Result<Side> {
+        match side {
+            Side::Device(address) => self.require_range(address, bytes)?,
+            Side::Host(memory) if self.pinned_at(memory.address()).is_some() => {
+                return require(self.is_pinned(memory.address(), bytes), INVALID_VALUE).map(|()| Side::Pinned(memory));
+            }
+            Side::Host(ref memory) => require((1..address::SHARED).contains(&memory.address()), INVALID_VALUE)?,
+            Side::Pinned(_) | Side::Staged(_) => {}
+        }
+        Ok(side)
     }
 
     pub(super) fn require_range(&self, address: u64, bytes: usize) -> Result<()> {
@@ -161,18 +178,11 @@ impl Driver {
         if bytes == 0 {
             return Ok(());
         }
-        for side in [&to, &from] {
-            match side {
-                Side::Device(address) => self.heap.require_range(*address, bytes)?,
-                Side::Host(memory) => require((1..address::SHARED).contains(&memory.address()), INVALID_VALUE)?,
-                Side::Staged(_) => {}
-            }
-        }
+        let to = self.heap.classify(to, bytes)?;
         // Pageable memory is read before the call returns, and written before it returns.
-        let is_pageable = |memory: &HostMemory| self.heap.pinned_at(memory.address()).is_none();
-        let waits = matches!(&to, Side::Host(memory) if is_pageable(memory));
-        let from = match from {
-            Side::Host(memory) if is_pageable(&memory) && !is_captured => Side::Staged(memory.read()),
+        let waits = matches!(to, Side::Host(_));
+        let from = match self.heap.classify(from, bytes)? {
+            Side::Host(memory) if !is_captured => Side::Staged(memory.read()),
             other => other,
         };
         if waits && !is_captured {

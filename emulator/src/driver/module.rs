@@ -10,7 +10,7 @@ use super::handles::Handle;
 use super::work::Work;
 use crate::machine::{Buffer, Launch, Shape, Tensor};
 use crate::program::{Loaded, Program};
-use crate::ptx;
+use crate::{address, ptx};
 
 /// The shared memory that a kernel may use without asking for more.
 pub(super) const DEFAULT_SHARED_BYTES: usize = 48 << 10;
@@ -31,8 +31,6 @@ pub(super) struct Function {
 pub(super) struct Request {
     pub stream: Handle,
     pub shape: Shape,
-    /// Whether all of its blocks must be able to run at once.
-    pub is_cooperative: bool,
     pub tensors: Vec<Tensor>,
 }
 
@@ -63,7 +61,9 @@ impl Driver {
 
     pub(super) fn unload(&mut self, module: Handle) -> Result<()> {
         let module = self.modules.remove(module)?;
-        self.heap.allocations.retain(|start, _| !module.loaded.addresses.contains(&Some(*start)));
+        for &variable in module.loaded.addresses.iter().flatten() {
+            self.heap.allocations.remove(&address::allocation_at(variable));
+        }
         module.functions.into_values().try_for_each(|function| self.functions.remove(function).map(drop))
     }
 
@@ -85,7 +85,7 @@ impl Driver {
     pub(super) fn launch(
         &mut self,
         function: Handle,
-        Request { stream, shape, is_cooperative, tensors }: Request,
+        Request { stream, shape, tensors }: Request,
         argument: impl Fn(usize, usize) -> Result<Vec<u8>>,
     ) -> Result<()> {
         let device = self.stream(stream)?.device;
@@ -93,14 +93,12 @@ impl Driver {
         require(self.current()? == device && self.modules.get(module)?.device == device, INVALID_HANDLE)?;
         shape.check(program).map_err(|fault| INVALID_VALUE.because(fault))?;
         require(shape.shared_bytes as usize <= max_dynamic_shared_bytes, INVALID_VALUE)?;
-        let limits = shape.limits();
-        let blocks: u64 = shape.blocks.map(u64::from).iter().product();
-        require(!is_cooperative || blocks <= limits.resident_blocks() as u64, COOPERATIVE_LAUNCH_TOO_LARGE)?;
+        shape.check_residence(program).map_err(|fault| COOPERATIVE_LAUNCH_TOO_LARGE.because(fault))?;
 
         let arguments = program.parameters.iter().enumerate();
         let arguments =
             arguments.map(|(number, parameter)| argument(number, parameter.bytes.len()).map(Buffer::written));
-        let launch = Launch { shape, arguments: arguments.collect::<Result<_>>()?, tensors, limits };
+        let launch = Launch { shape, arguments: arguments.collect::<Result<_>>()?, tensors, limits: shape.limits() };
         self.submit(stream, Work::Launch { module, program: program.clone(), launch }).map(drop)
     }
 }

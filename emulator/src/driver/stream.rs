@@ -72,6 +72,22 @@ impl Driver {
         })
     }
 
+    /// Its work goes on, and the legacy stream still waits for that of a blocking one.
+    pub(super) fn destroy_stream(&mut self, stream: Handle) -> Result<()> {
+        let Stream { device, kind, clock, .. } = self.streams.remove(stream)?;
+        if kind == Kind::Blocking {
+            let legacy = self.legacy_stream(device);
+            self.streams.get_mut(legacy)?.clock.join(&clock);
+        }
+        Ok(())
+    }
+
+    fn legacy_stream(&mut self, device: Device) -> Handle {
+        let known = self.contexts[device.0].legacy_stream;
+        let stream = known.unwrap_or_else(|| self.create_stream(device, Kind::Legacy, None));
+        *self.contexts[device.0].legacy_stream.insert(stream)
+    }
+
     /// Turns what the application gave into a key of `streams`. The default streams are made on first use.
     pub(super) fn resolve(&mut self, given: Handle) -> Result<Handle> {
         if given > PER_THREAD {
@@ -85,9 +101,7 @@ impl Driver {
                 stream
             }));
         }
-        let known = self.contexts[device.0].legacy_stream;
-        let stream = known.unwrap_or_else(|| self.create_stream(device, Kind::Legacy, None));
-        Ok(*self.contexts[device.0].legacy_stream.insert(stream))
+        Ok(self.legacy_stream(device))
     }
 
     pub(super) fn stream(&mut self, given: Handle) -> Result<&mut Stream> {
@@ -104,6 +118,7 @@ impl Driver {
             && let Some(oldest) = self.pending.pop_front()
         {
             self.execute(&oldest);
+            self.contexts[oldest.device.0].ran_unasked.join(&oldest.moment.after);
         }
         let stream = self.ordered_implicitly(stream)?;
         let operation = Operation { device: stream.device, moment: stream.clock.advance(stream.id), work };
@@ -181,6 +196,7 @@ impl Driver {
         while let Some(newest) = self.pending.iter().rfind(|operation| operation.device == device) {
             self.run_until(&newest.moment.after.clone());
         }
+        self.observed.join(&self.contexts[device.0].ran_unasked);
         self.require_alive(device)
     }
 

@@ -32,7 +32,10 @@ pub(super) enum Work {
 /// One end of a copy.
 pub(super) enum Side {
     Device(u64),
+    /// Memory that is not the driver's, which the application keeps for the copy.
     Host(HostMemory),
+    /// The driver's own, which may have been freed by the time that the copy runs.
+    Pinned(HostMemory),
     Staged(Vec<u8>),
 }
 
@@ -80,6 +83,12 @@ impl Driver {
     }
 
     fn perform_copy(&mut self, to: &Side, from: &Side, bytes: usize, operation: &Operation) -> Result<()> {
+        for side in [to, from] {
+            if let Side::Pinned(memory) = side {
+                let freed = ILLEGAL_ADDRESS.because("a copy uses pinned memory that has been freed");
+                require(self.heap.is_pinned(memory.address(), bytes), freed)?;
+            }
+        }
         match (to, from) {
             (Side::Device(to), Side::Device(from)) => {
                 let (source, at) = self.for_copy(*from, operation)?;
@@ -87,14 +96,14 @@ impl Driver {
                 let (target, at) = self.for_copy(*to, operation)?;
                 target.copy(at, &part, 0..bytes);
             }
-            (Side::Device(to), Side::Host(memory)) => {
+            (Side::Device(to), Side::Host(memory) | Side::Pinned(memory)) => {
                 return self.perform_copy(&Side::Device(*to), &Side::Staged(memory.read()), bytes, operation);
             }
             (Side::Device(to), Side::Staged(staged)) => {
                 let (target, at) = self.for_copy(*to, operation)?;
                 target.overwrite(at..at + bytes).copy_from_slice(staged);
             }
-            (Side::Host(memory), Side::Device(from)) => {
+            (Side::Host(memory) | Side::Pinned(memory), Side::Device(from)) => {
                 let (source, at) = self.for_copy(*from, operation)?;
                 memory.write(&source.bytes()[at..at + bytes]);
             }

@@ -37,7 +37,7 @@ impl Format {
         1 << (self.bits() - 1)
     }
 
-    /// The NaN that a GPU makes.
+    /// The canonical NaN.
     pub(crate) fn nan(self) -> u64 {
         self.sign() - 1
     }
@@ -89,7 +89,8 @@ impl Format {
 
     pub(crate) fn round(self, value: f64, rounding: Rounding) -> u64 {
         if value.is_nan() {
-            self.nan()
+            // Only doubles carry a payload. It comes out quiet.
+            if self == F64 { value.to_bits() | 1 << 51 } else { self.nan() }
         } else if value.is_infinite() {
             self.signed(self.overflow(), value < 0.0)
         } else {

@@ -4,11 +4,12 @@ use super::Running;
 use super::buffer::{Buffer, ByteSet, all_bytes};
 use super::global::Watched;
 use super::order::{Stamp, Viewpoint};
-use super::values::Origin;
+use super::values::{Origin, Undefined};
 use crate::address;
 use crate::fault::{FaultKind, Result};
-use crate::program::Address;
-use crate::ptx::Space;
+use crate::program::{Address, Region};
+use crate::ptx::{Space, Type};
+use crate::registers::Register;
 
 #[derive(Clone, Copy)]
 pub(super) struct Access {
@@ -54,11 +55,18 @@ impl Running<'_, '_> {
         Access { lane, address: generic, space: address.space, bytes, writes: false, is_strong: false }
     }
 
-    /// Gives which bytes were written. In global memory all must be.
+    /// Whether an access with some undefined bits is a fault in itself, given which of its bytes have values. Only
+    /// global memory that is no tensor can hold structs, and so padding.
+    #[cold]
+    pub(super) fn must_be_defined(&self, access: Access, defined: ByteSet) -> bool {
+        access.is_global() && (defined == 0 || self.grid.launch.tensor_at(access.address).is_some())
+    }
+
+    /// Gives which bytes were written.
     #[inline]
     pub(super) fn read(&mut self, access: Access, into: &mut [u8]) -> Result<ByteSet> {
         let written = self.peek(access, into)?;
-        if written != all_bytes(access.bytes) && access.is_global() {
+        if written != all_bytes(access.bytes) && self.must_be_defined(access, written) {
             self.suspect_read(access);
         }
         Ok(written)
@@ -68,10 +76,14 @@ impl Running<'_, '_> {
     #[inline]
     pub(super) fn peek(&mut self, access: Access, into: &mut [u8]) -> Result<ByteSet> {
         let (holder, offset) = self.locate(access)?;
-        if let Some((watched, view)) = self.watch(holder, access, offset)
-            && let Err(conflict) = watched.shadow.read(offset, access.bytes, &view)
-        {
-            return Err(self.race(access, &conflict));
+        let keeps_all = self.grid.program.meets_in_parts;
+        if let Some((watched, view)) = self.watch(holder, access, offset) {
+            let stamp = view.stamp;
+            match watched.shadow.read(offset, access.bytes, &view, keeps_all) {
+                Ok(false) => {}
+                Ok(true) => self.block.readers.add(access.address, access.bytes, stamp),
+                Err(conflict) => return Err(self.race(access, &conflict)),
+            }
         }
         let buffer = self.buffer(holder, access.lane);
         into[..access.bytes].copy_from_slice(&buffer.bytes()[offset..offset + access.bytes]);
@@ -93,13 +105,40 @@ impl Running<'_, '_> {
             }
             buffer.write(offset, from, defined);
             self.warp.last_write[access.lane] = Some(self.at as u32);
+            if !self.block.readers.is_empty() {
+                return self.check_further_readers(access);
+            }
         }
         Ok(())
     }
 
+    #[cold]
+    fn check_further_readers(&self, access: Access) -> Result<()> {
+        let stamp = self.stamp(access);
+        let view =
+            Viewpoint { grid: &self.grid.order, block: &self.block.order, warp: &self.warp.order, stamp, writes: true };
+        let conflict = self.block.readers.conflict(access.address, access.bytes, &view);
+        conflict.map_or(Ok(()), |conflict| Err(self.race(access, &conflict)))
+    }
+
+    #[inline]
+    fn stamp(&self, access: Access) -> Stamp {
+        Stamp::new(self.grid.order.now(), self.at, self.warp.thread(access.lane), access.is_strong)
+    }
+
     /// For a value that an access found unwritten.
     pub(super) fn origin(&self, access: Access) -> Origin {
-        Origin { instruction: self.at, address: Some(access.address) }
+        Origin::Read { instruction: self.at, address: access.address }
+    }
+
+    /// Sets a register to one value of an access, of which these bytes are written.
+    #[inline]
+    pub(super) fn receive(&mut self, register: Register, ty: Type, bytes: &[u8], written: ByteSet, access: Access) {
+        self.warp.values.set(register, access.lane, ty.extend(from_bytes(&bytes[..ty.bytes()])));
+        if !written & all_bytes(ty.bytes()) != 0 {
+            let undefined = Undefined { bits: ty.extend(Undefined::bits_beside(written)), origin: self.origin(access) };
+            self.warp.values.spoil_bits(register, access.lane, undefined);
+        }
     }
 
     /// Ends one instruction's accesses.
@@ -112,19 +151,24 @@ impl Running<'_, '_> {
         self.grid.steps += 1;
         let (number, offset) = address::variable_at(access.address);
         let fits = |bytes: usize| usize::try_from(offset).ok().filter(|offset| offset + access.bytes <= bytes);
+        // From the variable's own start, which is skewed.
+        let fits_in = |region: &Region| fits(region.skew() + region.bytes.len())?.checked_sub(region.skew());
         let window = address::window(access.address);
         let depth = ((access.address - window) >> address::DEPTH_SHIFT) as usize;
         let found = match (window, access.space) {
             (0 | address::GLOBAL, Space::Generic | Space::Global | Space::Constant) => self.locate_global(access)?,
             (address::SHARED, Space::Generic | Space::Shared) if depth == 0 => {
-                let memory = self.block.shared.get(number);
-                memory.and_then(|memory| fits(memory.buffer.bytes().len())).map(|at| (Holder::Shared(number), at))
+                let variable = self.block.shared.get(number).zip(self.grid.program.shared.get(number));
+                let at = variable.and_then(|(memory, region)| {
+                    fits(memory.buffer.bytes().len()).filter(|&at| at >= region.bytes.start)
+                });
+                at.map(|at| (Holder::Shared(number), at))
             }
             (address::LOCAL, Space::Generic | Space::Local | Space::Parameter) => {
                 let frame = self.warp.stacks[access.lane].get(depth);
                 match frame.zip(self.grid.program.locals.get(number)) {
                     Some((frame, (owner, region))) if frame.routine == *owner => {
-                        fits(region.bytes.len()).map(|at| (Holder::Frame(depth), region.bytes.start + at))
+                        fits_in(region).map(|at| (Holder::Frame(depth), region.bytes.start + at))
                     }
                     _ => None,
                 }
@@ -146,21 +190,32 @@ impl Running<'_, '_> {
 
     #[inline]
     fn locate_global(&mut self, access: Access) -> Result<Option<(Holder, usize)>> {
-        let number = self.grid.global.find(access.address, self.grid.launch).map_err(|why| self.stray(access, why))?;
+        let number = self.grid.global.find(access.address).map_err(|why| self.stray(access, why))?;
         let opened = &self.grid.global.opened[number];
         let end = access.address.saturating_add(access.bytes as u64);
         let is_inside = opened.bounds.iter().any(|bounds| bounds.start <= access.address && end <= bounds.end);
+        if is_inside && access.writes && !opened.may_write(access.address, self.grid.launch) {
+            return Err(self.bad_access(FaultKind::OutOfBounds, access, " and is only to be read"));
+        }
         Ok(is_inside.then(|| (Holder::Global(number), (access.address - opened.start) as usize)))
     }
 
     /// Counts an access to memory that other threads can reach, and gives what is needed to look for a race on it.
     #[inline]
     fn watch(&mut self, holder: Holder, access: Access, offset: usize) -> Option<(&mut Watched, Viewpoint<'_>)> {
+        let stamp = self.stamp(access);
         let watched = match holder {
             Holder::Global(number) if access.space != Space::Constant => {
-                let opened = &mut self.grid.global.opened[number];
                 self.grid.request.add_global(access.address, access.writes);
-                if access.writes { &mut opened.written } else { &mut opened.read }.add(offset);
+                let opened = &mut self.grid.global.opened[number];
+                let touched = if access.writes { &mut opened.written } else { &mut opened.read };
+                if touched.add(offset) {
+                    self.grid.note_progress();
+                }
+                let opened = &mut self.grid.global.opened[number];
+                if opened.is_read_only {
+                    return None;
+                }
                 &mut opened.memory
             }
             Holder::Shared(number) => {
@@ -169,7 +224,6 @@ impl Running<'_, '_> {
             }
             _ => return None,
         };
-        let stamp = Stamp::new(self.grid.order.now(), self.at, self.warp.thread(access.lane), access.is_strong);
         Some((
             watched,
             Viewpoint {

@@ -16,6 +16,9 @@ fn barrier_at(program: &Program, at: usize) -> Option<&Barrier> {
 impl Running<'_, '_> {
     pub(super) fn arrive_at_barrier(&mut self, barrier: &Barrier, group: Group) -> Result<()> {
         self.grid.steps += STEPS_OF_A_SYNCHRONIZATION / 4;
+        for register in barrier.threads.into_iter().chain([barrier.number]) {
+            self.require_defined(register, u32::MAX.into(), group.lanes, "chooses a barrier by");
+        }
         let lane = first(group.lanes);
         let number = self.warp.values.get(barrier.number, lane) as u32;
         let threads = barrier.threads.map(|threads| self.warp.values.get(threads, lane) as u32);
@@ -24,7 +27,7 @@ impl Running<'_, '_> {
             return Err(self.blame(lane, Fault::new(FaultKind::Barrier, detail)));
         }
         if let Some((_, _, vote)) = barrier.poll {
-            self.require_defined(vote.register, group.lanes, "votes with");
+            self.require_defined(vote.register, 1, group.lanes, "votes with");
         }
         if threads.is_some() {
             self.release(Some(Reach::Block), group.lanes);
@@ -114,6 +117,7 @@ impl Grid<'_> {
         }
 
         resident.block.order.synced_at = self.order.tick();
+        resident.block.readers.clear();
         let acquired_at = resident.warps.iter().map(|warp| warp.order.acquired_at).max().unwrap_or(0);
         for warp in &mut resident.warps {
             warp.order.acquired_at = acquired_at;

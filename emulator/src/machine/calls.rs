@@ -2,8 +2,8 @@
 
 use super::Running;
 use super::access::from_bytes;
-use super::buffer::Buffer;
-use super::values::Origin;
+use super::buffer::{Buffer, all_bytes};
+use super::values::{Origin, Undefined};
 use super::warp::{Group, State};
 use crate::address;
 use crate::fault::{Fault, FaultKind, Result};
@@ -19,7 +19,7 @@ pub(super) struct Frame {
     /// The instruction that made the call.
     caller: usize,
     /// After a recursive call, the registers of the routine's earlier call.
-    saved: Vec<(u64, Option<Origin>)>,
+    saved: Vec<(u64, Option<Undefined>)>,
 }
 
 impl Frame {
@@ -38,7 +38,7 @@ impl Running<'_, '_> {
             let routine = match call.callee {
                 Callee::Function(number) => number,
                 Callee::Pointer(pointer) => {
-                    self.require_defined(pointer, 1 << lane, "calls");
+                    self.require_defined(pointer, u64::MAX, 1 << lane, "calls");
                     self.warp.values.get(pointer, lane).wrapping_sub(address::FUNCTIONS) as usize
                 }
                 Callee::Printf => {
@@ -79,8 +79,15 @@ impl Running<'_, '_> {
         let mut saved = Vec::new();
         if stack.iter().any(|frame| frame.routine == number) {
             let values = &self.warp.values;
-            saved.extend(routine.rows.clone().map(Register).map(|it| (values.get(it, lane), values.origin(it, lane))));
+            saved.extend(
+                routine
+                    .rows
+                    .clone()
+                    .map(Register)
+                    .map(|it| (values.get(it, lane), values.undefined(it, lane, u64::MAX))),
+            );
         }
+        self.warp.values.unset(&routine.unset, 1 << lane);
         let locals = Buffer::unwritten(routine.frame_bytes);
         self.warp.stacks[lane].push(Frame { routine: number, locals, caller: self.at, saved });
         for (slot, argument) in routine.parameters.iter().zip(arguments) {
@@ -96,10 +103,10 @@ impl Running<'_, '_> {
             let routine = &program.routines[&self.warp.stacks[lane][group.depth].routine];
             let results: Vec<_> = routine.results.iter().map(|slot| self.take(slot, lane)).collect();
             let frame = self.warp.stacks[lane].remove(group.depth);
-            for (register, (value, origin)) in routine.rows.clone().map(Register).zip(frame.saved) {
+            for (register, (value, undefined)) in routine.rows.clone().map(Register).zip(frame.saved) {
                 self.warp.values.set(register, lane, value);
-                if let Some(origin) = origin {
-                    self.warp.values.spoil(register, 1 << lane, origin);
+                if let Some(undefined) = undefined {
+                    self.warp.values.spoil_bits(register, lane, undefined);
                 }
             }
             if let Op::Call(call) = &program.instructions[frame.caller].op {
@@ -117,7 +124,13 @@ impl Running<'_, '_> {
     /// Reads a slot of the lane's innermost call.
     fn take(&self, slot: &Slot, lane: usize) -> Buffer {
         match slot {
-            Slot::Register(register) => Buffer::written(self.warp.values.get(*register, lane).to_le_bytes().into()),
+            Slot::Register(register) => {
+                let undefined = self.warp.values.undefined(*register, lane, u64::MAX);
+                let written = undefined.map_or(all_bytes(8), Undefined::written_bytes);
+                let mut value = Buffer::unwritten(8);
+                value.write(0, &self.warp.values.get(*register, lane).to_le_bytes(), written);
+                value
+            }
             Slot::Local(bytes) => {
                 let stack = &self.warp.stacks[lane];
                 stack[stack.len() - 1].locals.part(bytes.clone())
@@ -127,7 +140,15 @@ impl Running<'_, '_> {
 
     fn give(&mut self, slot: &Slot, lane: usize, value: &Buffer) {
         match slot {
-            Slot::Register(register) => self.warp.values.set(*register, lane, from_bytes(value.bytes())),
+            Slot::Register(register) => {
+                self.warp.values.set(*register, lane, from_bytes(value.bytes()));
+                let length = value.bytes().len().min(8);
+                let written = (0..length).fold(!all_bytes(length), |set, at| set | value.written_at(at, 1) << at);
+                if let bits @ 1.. = Undefined::bits_beside(written) {
+                    let origin = Origin::Passed { instruction: self.at };
+                    self.warp.values.spoil_bits(*register, lane, Undefined { bits, origin });
+                }
+            }
             Slot::Local(bytes) => {
                 let innermost = self.warp.stacks[lane].len() - 1;
                 let length = bytes.len().min(value.bytes().len());

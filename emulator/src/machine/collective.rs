@@ -2,18 +2,21 @@
 
 use super::Running;
 use super::execute::STEPS_OF_A_SYNCHRONIZATION;
-use super::values::Origin;
+use super::values::{Origin, Undefined};
 use super::warp::{Group, State};
 use crate::fault::{Fault, FaultKind, Result};
 use crate::program::{Exchange, ExchangeKind, Op, Poll, Shuffle};
 use crate::registers::{ALL_LANES, Lanes, Row, WARP, each, first, those};
+
+/// Those that a shuffle reads of its bounds, and so of its lane too.
+const SELECTOR_BITS: u64 = 0x1f1f;
 
 /// What the lanes that wait at an exchange have brought to it.
 #[derive(Default)]
 pub(super) struct Offers {
     values: Row,
     members: [Lanes; WARP],
-    undefined: [Option<Origin>; WARP],
+    undefined: [Option<Undefined>; WARP],
 }
 
 impl Poll {
@@ -46,7 +49,7 @@ impl Shuffle {
 
 impl Running<'_, '_> {
     pub(super) fn offer(&mut self, exchange: &Exchange, group: Group) -> Result<()> {
-        self.require_defined(exchange.members, group.lanes, "takes a mask from");
+        self.require_defined(exchange.members, ALL_LANES.into(), group.lanes, "takes a mask from");
         for lane in each(group.lanes) {
             let members = self.warp.values.get(exchange.members, lane) as Lanes;
             if members >> lane & 1 == 0 {
@@ -55,7 +58,8 @@ impl Running<'_, '_> {
             }
             self.warp.offers.members[lane] = members;
             self.warp.offers.values[lane] = self.warp.values.get(exchange.offered, lane) ^ exchange.flip;
-            self.warp.offers.undefined[lane] = self.warp.values.origin(exchange.offered, lane);
+            self.warp.offers.undefined[lane] =
+                self.warp.values.undefined(exchange.offered, lane, exchange.offered_bits);
         }
         self.warp.park(Group { state: State::AtCollective, ..group });
         // Lanes that meet go on at once, ahead of others that wait for them further on.
@@ -121,13 +125,17 @@ impl Running<'_, '_> {
             ExchangeKind::Shuffle(shuffle) => {
                 for lane in each(lanes) {
                     let [selector, bounds] = exchange.selectors.map(|register| values.get(register, lane));
+                    let unsure = exchange.selectors.iter().find_map(|&it| values.undefined(it, lane, SELECTOR_BITS));
                     let in_range = shuffle.source(lane, selector, bounds);
                     let source = in_range.unwrap_or(lane);
                     values.set(result, lane, offers.values[source]);
                     values.set(predicate, lane, in_range.is_some().into());
-                    let absent = (members >> source & 1 == 0).then_some(Origin { instruction: self.at, address: None });
-                    if let Some(origin) = absent.or(offers.undefined[source]) {
-                        values.spoil(result, 1 << lane, origin);
+                    if let Some(Undefined { origin, .. }) = unsure {
+                        exchange.results.iter().for_each(|&register| values.spoil(register, 1 << lane, origin));
+                    } else if members >> source & 1 == 0 {
+                        values.spoil(result, 1 << lane, Origin::Shuffle { instruction: self.at });
+                    } else if let Some(undefined) = offers.undefined[source] {
+                        values.spoil_bits(result, lane, undefined);
                     }
                 }
                 return;
@@ -149,11 +157,12 @@ impl Running<'_, '_> {
                 values.set_all(result, lanes, reduced.unwrap_or_default());
             }
         }
-        // A ballot's bits are often masked afterwards, so one undefined vote does not spoil it.
-        if exchange.kind != ExchangeKind::Vote(Poll::Ballot)
-            && let Some(origin) = each(members).find_map(|lane| offers.undefined[lane])
-        {
-            values.spoil(result, lanes, origin);
+        let Some(Undefined { origin, .. }) = each(members).find_map(|lane| offers.undefined[lane]) else { return };
+        if exchange.kind == ExchangeKind::Vote(Poll::Ballot) {
+            let bits = those(members, |lane| offers.undefined[lane].is_some()).into();
+            each(lanes).for_each(|lane| values.spoil_bits(result, lane, Undefined { bits, origin }));
+        } else {
+            exchange.results.iter().for_each(|&register| values.spoil(register, lanes, origin));
         }
     }
 }

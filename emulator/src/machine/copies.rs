@@ -2,7 +2,7 @@
 
 use super::Running;
 use super::access::Access;
-use super::buffer::{POISON, all_bytes};
+use super::buffer::{ByteSet, POISON, all_bytes};
 use crate::fault::{Fault, FaultKind, Result};
 use crate::program::{CopyAsync, Extent};
 use crate::registers::{Lanes, WARP, each};
@@ -14,6 +14,7 @@ const MAX_PENDING: usize = 1 << 16;
 struct Pending {
     to: Access,
     bytes: [u8; MAX_BYTES],
+    defined: ByteSet,
     group: u64,
 }
 
@@ -33,6 +34,10 @@ impl Copies {
 impl Running<'_, '_> {
     pub(super) fn start_copies(&mut self, copy: &CopyAsync, lanes: Lanes) -> Result<()> {
         self.require_address(&copy.to, lanes);
+        match copy.extent {
+            Extent::Bytes(count) => self.require_defined(count, u32::MAX.into(), lanes, "takes a size from"),
+            Extent::NothingIf(skips) => self.require_defined(skips.register, 1, lanes, "branches on"),
+        }
         for lane in each(lanes) {
             let wanted = match copy.extent {
                 Extent::Bytes(count) => self.warp.values.get(count, lane) as u32 as usize,
@@ -42,30 +47,34 @@ impl Running<'_, '_> {
                 let detail = format!("a cp.async of {wanted} bytes into {}, or too many with no wait", copy.bytes);
                 return Err(self.blame(lane, Fault::new(FaultKind::OutOfBounds, detail)));
             }
-            let bytes = self.read_part(self.access(&copy.from, lane, copy.bytes), wanted)?;
+            if wanted > 0 {
+                self.require_address(&copy.from, 1 << lane);
+            }
+            let (bytes, defined) = self.read_part(self.access(&copy.from, lane, copy.bytes), wanted)?;
             let to = self.access(&copy.to, lane, copy.bytes);
             self.write(to, &[POISON; MAX_BYTES], 0)?;
-            self.warp.copies.pending.push(Pending { to, bytes, group: self.warp.copies.groups[lane] });
+            self.warp.copies.pending.push(Pending { to, bytes, defined, group: self.warp.copies.groups[lane] });
         }
         self.finish_request();
         Ok(())
     }
 
-    /// The first bytes of an access, and then zeros.
-    fn read_part(&mut self, whole: Access, wanted: usize) -> Result<[u8; MAX_BYTES]> {
+    /// The first bytes of an access, and then zeros. It also gives which of them have values.
+    fn read_part(&mut self, whole: Access, wanted: usize) -> Result<([u8; MAX_BYTES], ByteSet)> {
         if wanted > 0 && !whole.address.is_multiple_of(whole.bytes as u64) {
             // Finds the memory that the report is about.
             self.peek(Access { bytes: 1, ..whole }, &mut [0])?;
             return Err(self.bad_access(FaultKind::Misaligned, whole, ""));
         }
         let mut bytes = [0; MAX_BYTES];
+        let mut defined = all_bytes(whole.bytes) & !all_bytes(wanted);
         let mut done = 0;
         while done < wanted {
             let part = Access { address: whole.address + done as u64, bytes: 1 << (wanted - done).ilog2(), ..whole };
-            self.read(part, &mut bytes[done..])?;
+            defined |= self.read(part, &mut bytes[done..])? << done;
             done += part.bytes;
         }
-        Ok(bytes)
+        Ok((bytes, defined))
     }
 
     pub(super) fn wait_for_copies(&mut self, pending_groups: u64, commits: bool, lanes: Lanes) -> Result<()> {
@@ -75,7 +84,7 @@ impl Running<'_, '_> {
         for copy in std::mem::take(&mut self.warp.copies.pending) {
             let lane = copy.to.lane;
             if lanes >> lane & 1 == 1 && self.warp.copies.groups[lane] - copy.group > pending_groups {
-                self.write(copy.to, &copy.bytes, all_bytes(copy.to.bytes))?;
+                self.write(copy.to, &copy.bytes, copy.defined)?;
             } else {
                 self.warp.copies.pending.push(copy);
             }

@@ -77,13 +77,14 @@ impl Running<'_, '_> {
     fn guarded(&mut self, instruction: &Instruction, lanes: Lanes) -> Lanes {
         let Some(guard) = instruction.guard else { return lanes };
         let values = &mut self.warp.values;
-        let unsure = values.undefined(guard.register) & lanes;
-        if let (Op::Compute(steps), 1..) = (&instruction.op, unsure) {
-            let origin = values.origin(guard.register, first(unsure)).unwrap_or_default();
-            steps.iter().for_each(|step| values.spoil(step.destination, unsure, origin));
+        let unsure = values.undefined_lanes(guard.register, lanes, 1);
+        if let (Op::Compute(steps), 1..) = (&instruction.op, unsure)
+            && let Some(undefined) = values.undefined(guard.register, first(unsure), 1)
+        {
+            steps.iter().for_each(|step| values.spoil(step.destination, unsure, undefined.origin));
             return values.holding(guard) & lanes & !unsure;
         }
-        self.require_defined(guard.register, lanes, "branches on");
+        self.require_defined(guard.register, 1, unsure, "branches on");
         self.warp.values.holding(guard) & lanes
     }
 
@@ -92,7 +93,10 @@ impl Running<'_, '_> {
             return Ok(());
         }
         let steps = self.grid.launch.limits.steps;
-        let detail = format!("no block has ended for {steps} steps; if it needs more, set {}", Limits::STEPS_VARIABLE);
+        let detail = format!(
+            "for {steps} steps, no block has ended or used new memory; if it needs more, set {}",
+            Limits::STEPS_VARIABLE
+        );
         Err(self.blame(first(lanes), Fault::new(FaultKind::Endless, detail)))
     }
 
@@ -137,7 +141,7 @@ impl Running<'_, '_> {
 
     fn branch_by_index(&mut self, index: Register, targets: &[usize], group: Group) -> Result<()> {
         self.check_deadline(group.lanes)?;
-        self.require_defined(index, group.lanes, "branches on");
+        self.require_defined(index, u32::MAX.into(), group.lanes, "branches on");
         self.grid.steps += STEPS_OF_A_SYNCHRONIZATION;
         for lane in each(group.lanes) {
             let index = self.warp.values.get(index, lane) as u32;

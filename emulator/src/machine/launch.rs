@@ -5,9 +5,15 @@ use std::ops::Range;
 use super::buffer::Buffer;
 use crate::fault::{Fault, Result};
 use crate::program::Program;
+use crate::registers::WARP;
 
 /// The most shared memory that a block can have, as on an H100.
 pub(crate) const MAX_SHARED_BYTES: usize = 227 << 10;
+/// What a GPU adds to each block's shared memory for itself.
+pub(crate) const RESERVED_SHARED_BYTES: usize = 1 << 10;
+/// On one multiprocessor.
+pub(crate) const MAX_RESIDENT_THREADS: usize = 2048;
+const MAX_RESIDENT_BLOCKS: usize = 32;
 
 /// The grid of a launch, and the shape of its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,13 +22,14 @@ pub struct Shape {
     pub(crate) threads: [u32; 3],
     pub(crate) cluster: Option<[u32; 3]>,
     pub(crate) shared_bytes: u32,
+    pub(crate) is_cooperative: bool,
     max_steps: Option<u64>,
 }
 
 impl Shape {
     /// `gridDim` and `blockDim`.
     pub fn new(blocks: [u32; 3], threads: [u32; 3]) -> Self {
-        Self { blocks, threads, cluster: None, shared_bytes: 0, max_steps: None }
+        Self { blocks, threads, cluster: None, shared_bytes: 0, is_cooperative: false, max_steps: None }
     }
 
     /// Gives each block this much `extern __shared__` memory.
@@ -31,7 +38,13 @@ impl Shape {
         Self { shared_bytes, ..self }
     }
 
-    /// Sets how many steps may pass with no block ending, before the kernel is taken not to end.
+    /// Has all blocks run at once, so that `grid.sync()` works. The launch is refused if they cannot.
+    #[must_use]
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
+    }
+
+    /// Sets how many steps may pass with no progress, before the kernel is taken not to end.
     #[must_use]
     pub fn max_steps(self, steps: u64) -> Self {
         Self { max_steps: Some(steps), ..self }
@@ -44,6 +57,27 @@ impl Shape {
 
     pub(crate) fn cluster(&self, program: &Program) -> [u32; 3] {
         self.cluster.or(program.required_cluster).unwrap_or([1; 3])
+    }
+
+    pub(crate) fn block_count(&self) -> u64 {
+        self.blocks.map(u64::from).iter().product()
+    }
+
+    /// How many blocks can run at once, and so wait for each other. A GPU's registers may allow fewer.
+    pub(crate) fn resident_blocks(&self, program: &Program, limits: Limits) -> usize {
+        let threads = self.threads.iter().product::<u32>().next_multiple_of(WARP as u32) as usize;
+        let shared_bytes = self.shared_bytes as usize + program.static_shared_bytes() + RESERVED_SHARED_BYTES;
+        let by_shared = (MAX_SHARED_BYTES + RESERVED_SHARED_BYTES) / shared_bytes;
+        limits.multiprocessors as usize * by_shared.min(MAX_RESIDENT_THREADS / threads).min(MAX_RESIDENT_BLOCKS)
+    }
+
+    /// For a shape that has passed [`Self::check`].
+    pub(crate) fn check_residence(&self, program: &Program) -> Result<()> {
+        let most = self.resident_blocks(program, self.limits());
+        if self.is_cooperative && self.block_count() > most as u64 {
+            return Err(Fault::invalid(format!("only {most} such blocks can run at once")).in_kernel(&program.name));
+        }
+        Ok(())
     }
 
     /// Refuses what a GPU would.
@@ -76,8 +110,10 @@ impl Shape {
 /// A tensor that a launch is meant to work on.
 #[derive(Clone)]
 pub(crate) struct Tensor {
+    /// It may be empty.
     pub name: String,
     pub bytes: Range<u64>,
+    pub is_writable: bool,
 }
 
 pub(crate) struct Launch {
@@ -91,7 +127,7 @@ pub(crate) struct Launch {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
-    /// How many steps may pass with no block ending.
+    /// How many steps may pass with no progress.
     pub steps: u64,
     pub multiprocessors: u32,
 }
@@ -102,11 +138,6 @@ impl Limits {
     pub(crate) fn from_environment() -> Self {
         let multiprocessors = crate::setting("EMULATED_CUDA_MULTIPROCESSORS").unwrap_or(4u16).max(1).into();
         Self { steps: crate::setting(Self::STEPS_VARIABLE).unwrap_or(200_000_000), multiprocessors }
-    }
-
-    /// How many blocks can wait for each other.
-    pub(crate) fn resident_blocks(self) -> usize {
-        8 * self.multiprocessors as usize
     }
 }
 

@@ -5,7 +5,7 @@
 use super::Running;
 use super::access::{Access, from_bytes};
 use super::buffer::all_bytes;
-use super::values::Origin;
+use super::values::{Origin, Undefined};
 use crate::fault::{FaultKind, Result};
 use crate::float::TF32;
 use crate::program::{Address, Fragment, Matrix};
@@ -61,9 +61,11 @@ impl Running<'_, '_> {
         for lane in 0..WARP {
             for at in 0..fragment.registers.len() * per_register {
                 let register = fragment.registers[at / per_register];
-                let bits = self.warp.values.get(register, lane) >> ((at % per_register) as u32 * fragment.element.bits);
+                let shift = (at % per_register) as u32 * fragment.element.bits;
+                let bits = self.warp.values.get(register, lane) >> shift;
+                let undefined = self.warp.values.undefined(register, lane, fragment.element.mask() << shift);
                 let (row, column) = fragment.position(lane, at);
-                matrix[row * fragment.columns + column] = self.warp.values.origin(register, lane).map_or(Ok(bits), Err);
+                matrix[row * fragment.columns + column] = undefined.map_or(Ok(bits), |it| Err(it.origin));
             }
         }
         matrix
@@ -77,12 +79,13 @@ impl Running<'_, '_> {
                     let (row, column) = fragment.position(lane, number * per_register + at);
                     matrix[row * fragment.columns + column]
                 };
-                let placed = |at| {
-                    (element(at).unwrap_or(u64::MAX) & fragment.element.mask()) << (at as u32 * fragment.element.bits)
-                };
-                self.warp.values.set(register, lane, (0..per_register).map(placed).sum());
-                if let Some(Err(origin)) = (0..per_register).map(element).reduce(Result::or) {
-                    self.warp.values.spoil(register, 1 << lane, origin);
+                let placed = |at, bits: u64| (bits & fragment.element.mask()) << (at as u32 * fragment.element.bits);
+                let joined =
+                    |bits_of: fn(Element) -> u64| (0..per_register).map(|at| placed(at, bits_of(element(at)))).sum();
+                self.warp.values.set(register, lane, joined(|it| it.unwrap_or(u64::MAX)));
+                if let Some(origin) = (0..per_register).find_map(|at| element(at).err()) {
+                    let bits = joined(|it| it.map_or(u64::MAX, |_| 0));
+                    self.warp.values.spoil_bits(register, lane, Undefined { bits, origin });
                 }
             }
         }
@@ -146,12 +149,16 @@ impl Running<'_, '_> {
     ) -> Result<()> {
         self.require_address(address, ALL_LANES);
         let start = self.access(address, 0, TILE_ROW_BYTES);
-        let stride = self.warp.values.get(stride, 0) as u32;
-        if let Some(lane) = (1..WARP).find(|&lane| self.access(address, lane, 1).address != start.address) {
+        self.require_defined(stride, u32::MAX.into(), ALL_LANES, "takes a stride from");
+        let strides = self.warp.values.rows[stride.row()].map(|stride| stride as u32);
+        let stride = strides[0];
+        if let Some(lane) =
+            (1..WARP).find(|&lane| self.access(address, lane, 1).address != start.address || strides[lane] != stride)
+        {
             return Err(self.bad_access(
                 FaultKind::Misaligned,
                 self.access(address, lane, 1),
-                "; lane 0 gives wmma another address",
+                "; lane 0 gives wmma another address or stride",
             ));
         }
         let size = fragment.element.bytes();
@@ -189,7 +196,7 @@ impl Running<'_, '_> {
         let mut bytes = [0; TILE_ROW_BYTES];
         let written = self.read(access, &mut bytes)?;
         for (at, element) in bytes[..access.bytes].chunks(size).enumerate() {
-            let is_written = written >> (at * size) & all_bytes(size) != 0;
+            let is_written = written >> (at * size) & all_bytes(size) == all_bytes(size);
             elements.push(if is_written { Ok(from_bytes(element)) } else { Err(self.origin(access)) });
         }
         Ok(())

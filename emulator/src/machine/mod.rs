@@ -15,6 +15,7 @@ mod launch;
 mod matrix;
 mod order;
 mod printf;
+mod readers;
 mod report;
 mod shadow;
 mod traffic;
@@ -26,7 +27,9 @@ use std::collections::{HashMap, VecDeque};
 
 pub(crate) use buffer::Buffer;
 pub use launch::Shape;
-pub(crate) use launch::{Launch, Limits, MAX_SHARED_BYTES, Memory, Tensor};
+pub(crate) use launch::{
+    Launch, Limits, MAX_RESIDENT_THREADS, MAX_SHARED_BYTES, Memory, RESERVED_SHARED_BYTES, Tensor,
+};
 pub use traffic::Traffic;
 
 use crate::fault::{Fault, FaultKind, Result};
@@ -34,6 +37,7 @@ use crate::program::{Position, Program};
 use crate::registers::WARP;
 use global::{Global, Watched};
 use order::{BlockOrder, GridOrder, Stamp};
+use readers::Readers;
 use traffic::Request;
 use warp::Warp;
 
@@ -59,6 +63,7 @@ struct Block {
     position: Position,
     order: BlockOrder,
     shared: Vec<Watched>,
+    readers: Readers,
     /// For each barrier, the threads that have arrived without waiting.
     arrivals: [u32; barrier::BARRIERS],
 }
@@ -85,7 +90,7 @@ pub(crate) fn run(program: &Program, launch: &Launch, memory: &mut dyn Memory) -
     let mut grid = Grid {
         program,
         launch,
-        global: Global::new(memory),
+        global: Global::new(memory, program, launch),
         order: GridOrder::default(),
         request: Request::default(),
         traffic: Traffic::default(),
@@ -106,11 +111,12 @@ pub(crate) fn run(program: &Program, launch: &Launch, memory: &mut dyn Memory) -
 impl Grid<'_> {
     /// A block runs to its end, unless it polls: then it may be waiting for another, which is started beside it.
     fn run_blocks(&mut self) -> Result<()> {
-        let mut unstarted = 0..self.launch.shape.blocks.map(u64::from).iter().product();
+        let mut unstarted = 0..self.launch.shape.block_count();
         let mut waiting = VecDeque::new();
         let mut spare = None;
+        let most_resident = self.launch.shape.resident_blocks(self.program, self.launch.limits);
         loop {
-            if waiting.len() < self.launch.limits.resident_blocks()
+            if waiting.len() < most_resident
                 && let Some(number) = unstarted.next()
             {
                 waiting.push_front(self.start(number, spare.take()));
@@ -119,7 +125,7 @@ impl Grid<'_> {
             self.order.begin_turn(&mut resident.block.order);
             if self.run_block(&mut resident)? {
                 self.order.end_block(&resident.block.order);
-                self.deadline = self.steps.saturating_add(self.launch.limits.steps);
+                self.note_progress();
                 spare = Some(resident);
             } else {
                 waiting.push_back(resident);
@@ -130,15 +136,22 @@ impl Grid<'_> {
         }
     }
 
+    /// A block has ended, or a sector has been used for the first time. Neither can happen without end.
+    #[inline]
+    fn note_progress(&mut self) {
+        self.deadline = self.steps.saturating_add(self.launch.limits.steps);
+    }
+
     fn block_index(&self, number: u64) -> [u32; 3] {
         let [width, height, _] = self.launch.shape.blocks.map(u64::from);
         [number % width, number / width % height, number / width / height].map(|index| index as u32)
     }
 
     fn start(&mut self, number: u64, spare: Option<Resident>) -> Resident {
-        let Shape { blocks, threads, shared_bytes, .. } = self.launch.shape;
+        let Shape { blocks, threads, shared_bytes, is_cooperative, .. } = self.launch.shape;
         let cluster = self.launch.shape.cluster(self.program);
-        let position = Position { block: self.block_index(number), blocks, threads, cluster, shared_bytes };
+        let position =
+            Position { block: self.block_index(number), blocks, threads, cluster, shared_bytes, is_cooperative };
         let (mut shared, mut warps) = match spare {
             Some(Resident { block, warps }) => (block.shared, warps),
             None => {
@@ -149,13 +162,14 @@ impl Grid<'_> {
         };
         shared[0].reset(shared_bytes as usize);
         for (memory, region) in shared.iter_mut().zip(&self.program.shared).skip(1) {
-            memory.reset(region.bytes.len());
+            memory.reset(region.bytes.end);
         }
         for warp in &mut warps {
             warp.start(self.program, &position);
         }
         let order = BlockOrder { number, started_at: self.order.tick(), ..BlockOrder::default() };
-        Resident { block: Block { position, order, shared, arrivals: Default::default() }, warps }
+        let block = Block { position, order, shared, readers: Readers::default(), arrivals: Default::default() };
+        Resident { block, warps }
     }
 
     /// Whether it has ended. If not, it is polling.

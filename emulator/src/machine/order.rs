@@ -13,7 +13,7 @@ use crate::registers::{Lanes, WARP, each};
 pub(super) type Time = u32;
 
 /// Who made an access, where and when. Time starts at 1, so zeros mean that there was none.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Stamp(u64);
 
 impl Stamp {
@@ -44,8 +44,13 @@ impl Stamp {
         self.thread() / WARP as u32
     }
 
-    fn lane(self) -> usize {
+    pub(super) fn lane(self) -> usize {
         self.thread() as usize % WARP
+    }
+
+    /// The same access by another lane of its warp.
+    pub(super) fn of_lane(self, lane: usize) -> Self {
+        Self::new(self.time(), self.instruction(), self.warp() * WARP as u32 + lane as u32, self.is_strong())
     }
 
     pub(super) fn is_strong(self) -> bool {
@@ -174,7 +179,7 @@ pub(super) struct Viewpoint<'a> {
 
 impl Viewpoint<'_> {
     #[inline]
-    fn is_of_this_block(&self, other: Stamp) -> bool {
+    pub(super) fn is_of_this_block(&self, other: Stamp) -> bool {
         other.time() >= self.block.turn_began_at
             || (other.time() >= self.block.started_at && self.grid.block_of(other) == self.block.number)
     }

@@ -6,6 +6,7 @@ use super::values::Origin;
 use super::{Block, Running};
 use crate::address;
 use crate::fault::{Fault, FaultKind, Thread};
+use crate::program::{GlobalVariable, Region};
 use crate::registers::{Lanes, Register, first};
 
 impl Block {
@@ -55,8 +56,15 @@ impl Running<'_, '_> {
         let Some(Subject { name, argument, offset, bytes }) = self.subject(access.address) else {
             return self.stray(access, "in no variable");
         };
-        let size = if kind == FaultKind::OutOfBounds { format!(", which has {bytes} bytes") } else { String::new() };
-        let detail = format!("{} at byte {offset} of {name}{size}{more}", deed(access));
+        let alignment = 1u64 << access.address.wrapping_sub(offset as u64).trailing_zeros().min(63);
+        let cause = match kind {
+            FaultKind::OutOfBounds => format!(", which has {bytes} bytes"),
+            FaultKind::Misaligned if alignment < access.bytes as u64 => {
+                format!(", which is only aligned to {alignment}")
+            }
+            _ => String::new(),
+        };
+        let detail = format!("{} at byte {offset} of {name}{cause}{more}", deed(access));
         self.blame(access.lane, Box::new(Fault { argument, ..*Fault::new(kind, detail) }))
     }
 
@@ -83,12 +91,12 @@ impl Running<'_, '_> {
 
     /// `how` completes "line 9 ... the value".
     #[inline]
-    pub(super) fn require_defined(&mut self, register: Register, lanes: Lanes, how: &str) {
-        let lanes = self.warp.values.undefined(register) & lanes;
+    pub(super) fn require_defined(&mut self, register: Register, bits: u64, lanes: Lanes, how: &str) {
+        let lanes = self.warp.values.undefined_lanes(register, lanes, bits);
         if lanes != 0
-            && let Some(origin) = self.warp.values.origin(register, first(lanes))
+            && let Some(undefined) = self.warp.values.undefined(register, first(lanes), bits)
         {
-            self.suspect_use(origin, first(lanes), how);
+            self.suspect_use(undefined.origin, first(lanes), how);
         }
     }
 
@@ -97,12 +105,20 @@ impl Running<'_, '_> {
         if self.grid.suspicion.is_some() {
             return;
         }
-        let source = match origin.address.and_then(|address| self.subject(address)) {
-            Some(subject) => format!("it reads a part of {} that holds no value", subject.name),
-            None => "it shuffles from a lane that takes no part".into(),
+        let (instruction, source) = match origin {
+            Origin::Read { instruction, address } => {
+                let name = self.subject(address).map_or_else(|| "memory".into(), |subject| subject.name);
+                (instruction, format!("it reads a part of {name} that holds no value"))
+            }
+            Origin::Shuffle { instruction } => (instruction, "it shuffles from a lane that takes no part".into()),
+            Origin::Passed { instruction } => (instruction, "it passes a register that holds no value".into()),
+            Origin::Unset(register) => {
+                let name = self.grid.program.register_names.get(&register).map_or("a register", String::as_str);
+                (self.at, format!("{name} is used before it is set"))
+            }
         };
         let detail = format!("{source}, and line {} {how} the result", self.line_of(self.at));
-        let fault = Fault::new(FaultKind::Unwritten, detail).at_line(self.line_of(origin.instruction));
+        let fault = Fault::new(FaultKind::Unwritten, detail).at_line(self.line_of(instruction));
         self.grid.suspicion = Some(self.blame(lane, fault));
     }
 
@@ -111,20 +127,27 @@ impl Running<'_, '_> {
         let (number, offset) = address::variable_at(address);
         let (name, bytes) = match address::window(address) {
             address::SHARED => {
-                let name = &program.shared.get(number)?.name;
+                let Region { name, bytes } = program.shared.get(number)?;
                 let name = if number == 0 { name.clone() } else { format!("{name} in shared memory") };
-                (name, self.block.shared[number].buffer.bytes().len())
+                (name, bytes.start..self.block.shared[number].buffer.bytes().len())
             }
             address::LOCAL => {
                 let (_, region) = program.locals.get(number)?;
-                (format!("{} in local memory", region.name), region.bytes.len())
+                (format!("{} in local memory", region.name), region.skew()..region.skew() + region.bytes.len())
             }
             address::PARAMETERS => {
-                (format!("the value of argument {number}"), program.parameters.get(number)?.bytes.len())
+                (format!("the value of argument {number}"), 0..program.parameters.get(number)?.bytes.len())
             }
-            _ => return self.global_subject(address),
+            _ => return self.variable_subject(address).or_else(|| self.global_subject(address)),
         };
-        Some(Subject { name, argument: None, offset, bytes: bytes as u64 })
+        Some(Subject { name, argument: None, offset: offset - bytes.start as i64, bytes: bytes.len() as u64 })
+    }
+
+    fn variable_subject(&self, address: u64) -> Option<Subject> {
+        let is_near = |it: &&GlobalVariable| address::allocation_at(it.bytes.start) == address::allocation_at(address);
+        let GlobalVariable { name, bytes, .. } = self.grid.program.globals.iter().find(is_near)?;
+        let offset = address.wrapping_sub(bytes.start) as i64;
+        Some(Subject { name: name.clone(), argument: None, offset, bytes: bytes.end - bytes.start })
     }
 
     /// Goes by the argument that points into the same allocation, and is nearest below.
@@ -136,7 +159,7 @@ impl Running<'_, '_> {
             launch.pointers().filter(|(_, pointer)| allocation.contains(pointer) || *pointer == allocation.start);
         let nearest = pointers.min_by_key(|&(_, pointer)| (pointer > address, pointer.abs_diff(address)));
         let tensor = launch.tensor_at(nearest.map_or(address, |(_, pointer)| pointer));
-        let name = match (nearest, tensor) {
+        let name = match (nearest, tensor.filter(|tensor| !tensor.name.is_empty())) {
             (Some((number, _)), Some(tensor)) => format!("argument {number} ({})", tensor.name),
             (Some((number, _)), None) => format!("argument {number}"),
             (None, Some(tensor)) => tensor.name.clone(),

@@ -38,8 +38,17 @@ impl Shadow {
         self.pages.resize(bytes.div_ceil(PAGE), Page::default());
     }
 
+    /// A block's third reader may take the second's place, or be forgotten. With `keeps_all` it is left to the caller
+    /// instead, and the result says so.
     #[inline]
-    pub(super) fn read(&mut self, offset: usize, bytes: usize, view: &Viewpoint) -> Result<(), Conflict> {
+    pub(super) fn read(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        view: &Viewpoint,
+        keeps_all: bool,
+    ) -> Result<bool, Conflict> {
+        let mut is_left_over = false;
         let page = &mut self.pages[offset / PAGE];
         let bits = page.fit(bytes);
         for cell in cells(offset, bytes, bits) {
@@ -52,11 +61,15 @@ impl Shadow {
             }
             // A rival from far away is the less likely to be ordered with a later write.
             let rival = stamp_at(&mut page.rival_reads, cell, bits);
-            if view.follows(*rival) || !view.is_of_this_warp(*read) {
+            if view.follows(*rival) {
+                *rival = view.stamp;
+            } else if keeps_all && view.is_of_this_block(*rival) {
+                is_left_over = true;
+            } else if !view.is_of_this_warp(*read) {
                 *rival = view.stamp;
             }
         }
-        Ok(())
+        Ok(is_left_over)
     }
 
     /// Two writes of the same value are no race, so only the bytes in `changed` can conflict with a write.

@@ -31,10 +31,14 @@ impl Touched {
         Self(vec![0; bytes.div_ceil(64 * SECTOR as usize)])
     }
 
+    /// Gives whether it is new.
     #[inline]
-    pub(super) fn add(&mut self, offset: usize) {
+    pub(super) fn add(&mut self, offset: usize) -> bool {
         let sector = offset / SECTOR as usize;
-        self.0[sector / 64] |= 1 << (sector % 64);
+        let word = &mut self.0[sector / 64];
+        let before = *word;
+        *word |= 1 << (sector % 64);
+        *word != before
     }
 
     pub(super) fn count(&self) -> u64 {

@@ -2,18 +2,19 @@
 
 use super::Running;
 use super::access::{Access, from_bytes};
-use super::buffer::all_bytes;
+use super::buffer::{ByteSet, all_bytes};
 use super::execute::STEPS_OF_A_SYNCHRONIZATION;
+use super::values::Undefined;
 use crate::fault::Result;
-use crate::program::{Address, Atomic, MAX_ACCESS, Reach, Transfer};
-use crate::registers::{Lanes, Register, each};
+use crate::program::{Address, Atomic, MAX_ACCESS, Reach, Transfer, Update};
+use crate::registers::{Lanes, each};
 
 /// Has room to write all of a `u64` at the place of an access's last element.
 type Bytes = [u8; MAX_ACCESS + 8];
 
 impl Running<'_, '_> {
     pub(super) fn require_address(&mut self, address: &Address, lanes: Lanes) {
-        self.require_defined(address.base, lanes, "makes an address of");
+        self.require_defined(address.base, address.mask, lanes, "makes an address of");
     }
 
     pub(super) fn load(&mut self, transfer: &Transfer, lanes: Lanes) -> Result<()> {
@@ -27,11 +28,7 @@ impl Running<'_, '_> {
                 Access { is_strong: semantics.is_strong, ..self.access(address, lane, size * registers.len()) };
             let written = self.read(access, &mut bytes)?;
             for (at, &register) in registers.iter().enumerate() {
-                self.warp.values.set(register, lane, ty.extend(from_bytes(&bytes[at * size..][..size])));
-                // A word that is written in part may be a struct with padding.
-                if written >> (at * size) & all_bytes(size) == 0 {
-                    self.warp.values.spoil(register, 1 << lane, self.origin(access));
-                }
+                self.receive(register, *ty, &bytes[at * size..], written >> (at * size), access);
             }
         }
         self.finish_request();
@@ -48,11 +45,16 @@ impl Running<'_, '_> {
             let access =
                 Access { is_strong: semantics.is_strong, ..self.access(address, lane, size * registers.len()) };
             let mut defined = 0;
+            let mut origin = None;
             for (at, &register) in registers.iter().enumerate() {
                 bytes[at * size..][..8].copy_from_slice(&self.warp.values.get(register, lane).to_le_bytes());
-                if self.may_store(register, lane, access) {
-                    defined |= all_bytes(size) << (at * size);
-                }
+                let undefined = self.warp.values.undefined(register, lane, ty.mask());
+                defined |= (undefined.map_or(ByteSet::MAX, Undefined::written_bytes) & all_bytes(size)) << (at * size);
+                origin = origin.or(undefined.map(|it| it.origin));
+            }
+            // An undefined value may be put aside, but may not become a result.
+            if let Some(origin) = origin.filter(|_| self.must_be_defined(access, defined)) {
+                self.suspect_use(origin, lane, "stores");
             }
             self.write(access, &bytes, defined)?;
         }
@@ -60,21 +62,12 @@ impl Running<'_, '_> {
         Ok(())
     }
 
-    /// Whether a lane's value is defined. One that is not may be put aside, but may not become a result.
-    #[inline]
-    pub(super) fn may_store(&mut self, register: Register, lane: usize, access: Access) -> bool {
-        let is_defined = self.warp.values.undefined(register) >> lane & 1 == 0;
-        if !is_defined && access.is_global() {
-            self.require_defined(register, 1 << lane, "stores");
-        }
-        is_defined
-    }
-
     pub(super) fn atomic(&mut self, atomic: &Atomic, lanes: Lanes) -> Result<()> {
-        let Atomic { address, ty, semantics, overwrites, results, operands, update } = atomic;
+        let Atomic { address, ty, semantics, update, results, operands } = atomic;
         self.require_address(address, lanes);
-        for &operand in operands.as_flattened() {
-            self.require_defined(operand, lanes, "stores");
+        let expected = if let Update::ExchangeIf(expected) = update { &expected[..] } else { &[] };
+        for &operand in operands.iter().chain(expected) {
+            self.require_defined(operand, ty.mask(), lanes, "stores");
         }
         self.release(semantics.releases, lanes);
         self.acquire(!results.is_empty());
@@ -83,20 +76,23 @@ impl Running<'_, '_> {
         let mut new: Bytes = [0; _];
         for lane in each(lanes) {
             let access = Access { is_strong: true, ..self.access(address, lane, size * operands.len()) };
-            let is_written = self.peek(access, &mut old)? == all_bytes(access.bytes);
-            if !is_written && !overwrites {
+            let written = self.peek(access, &mut old)?;
+            if written != all_bytes(access.bytes) && !matches!(update, Update::Exchange) {
                 self.suspect_read(access);
             }
-            for (at, sources) in operands.iter().enumerate() {
-                let before = ty.extend(from_bytes(&old[at * size..][..size]));
-                let [first, second] = sources.map(|source| self.warp.values.get(source, lane));
-                new[at * size..][..8].copy_from_slice(&update(before, first, second).to_le_bytes());
-                if let Some(&result) = results.get(at) {
-                    self.warp.values.set(result, lane, before);
-                    if !is_written {
-                        self.warp.values.spoil(result, 1 << lane, self.origin(access));
-                    }
-                }
+            let before = |at: usize| ty.extend(from_bytes(&old[at * size..][..size]));
+            let value = |register| self.warp.values.get(register, lane);
+            let is_expected = expected.iter().enumerate().all(|(at, &it)| ty.extend(value(it)) == before(at));
+            for (at, &operand) in operands.iter().enumerate() {
+                let after = match update {
+                    Update::Combine(combine) => combine(before(at), value(operand), access.is_global()),
+                    _ if is_expected => value(operand),
+                    _ => before(at),
+                };
+                new[at * size..][..8].copy_from_slice(&after.to_le_bytes());
+            }
+            for (at, &result) in results.iter().enumerate() {
+                self.receive(result, *ty, &old[at * size..], written >> (at * size), access);
             }
             self.write(access, &new, all_bytes(access.bytes))?;
         }

@@ -92,17 +92,17 @@ impl Warp {
 
     /// Readies it for a new block of the same launch.
     pub(super) fn start(&mut self, program: &Program, position: &Position) {
-        self.values.define_all();
+        let kernel = &program.routines[&program.kernel];
+        self.values.unset(&kernel.unset, ALL_LANES);
         for (special, register) in program.specials.iter().filter(|(special, _)| special.is_uniform()) {
             self.values.rows[register.row()] = [special.value(position, 0).into(); WARP];
         }
         self.values.rows[Register::FRAME.row()] = [0; WARP];
         self.live = self.present;
         self.groups = vec![Group { lanes: self.live, at: 0, depth: 0, state: State::Ready }];
-        let frame_bytes = program.routines[&program.kernel].frame_bytes;
         for stack in &mut self.stacks {
             stack.resize_with(1, || Frame::of_kernel(program));
-            stack[0].locals.reset(frame_bytes);
+            stack[0].locals.reset(kernel.frame_bytes);
         }
         self.copies = Copies::default();
         self.order.acquired_at = 0;

@@ -1,7 +1,8 @@
 //! Comparisons and selection.
 
 use super::decoder::{Decoder, copy, step};
-use super::instruction::{Compute, Needs, Op, Reduction};
+use super::instruction::{Compute, Op, Reduction};
+use super::needs::Needs;
 use super::real::Finish;
 use crate::fault::Result;
 use crate::float::Format;
@@ -62,9 +63,12 @@ impl Decoder<'_, '_> {
         };
         let finish = Finish { flushes: self.flag("ftz"), ..Finish::default() };
         let one = move |a, b| holds(wanted, finish.input(format, a), finish.input(format, b));
-        step(Register::SCRATCH, &sources, move |[a, b, ..]| {
-            if ty.is_pair { one(a, b) | one(a >> format.bits(), b >> format.bits()) << 1 } else { one(a, b) }
-        })
+        if !ty.is_pair {
+            return step(Register::SCRATCH, &sources, move |[a, b, ..]| one(a, b));
+        }
+        let half = format.bits();
+        step(Register::SCRATCH, &sources, move |[a, b, ..]| one(a, b) | one(a >> half, b >> half) << 1)
+            .needing(Needs::Halves { source_bits: half, result_bits: 1 })
     }
 
     fn comparison(&mut self, ty: Type) -> Result<Compute> {
@@ -77,13 +81,14 @@ impl Decoder<'_, '_> {
     fn combination(&mut self) -> Result<Option<Compute>> {
         let Some(how) = self.choice(&Reduction::NAMES[3..]) else { return Ok(None) };
         let other = self.predicate()?;
-        Ok(Some(step(Register::SCRATCH, &[Register::SCRATCH, other.register], move |[results, bits, ..]| {
+        let join = step(Register::SCRATCH, &[Register::SCRATCH, other.register], move |[results, bits, ..]| {
             how.apply(Type::B32, results, if (bits & 1 == 1) != other.negated { 3 } else { 0 })
-        })))
+        });
+        Ok(Some(join.needing(Needs::OneBitOf(2))))
     }
 
     fn set_predicates(&mut self, ty: Type) -> Result<Op> {
-        let [first, second] = self.two_destinations()?;
+        let [first, second] = self.giving(Type::PREDICATE).two_destinations()?;
         let comparison = self.comparison(ty)?;
         let combination = self.combination()?;
         if second == Register::SINK && combination.is_none() {
@@ -96,7 +101,7 @@ impl Decoder<'_, '_> {
         }
         steps.extend(combination);
         steps.push(copy(first, Register::SCRATCH));
-        steps.push(step(second, &[Register::SCRATCH], |[results, ..]| results >> 1));
+        steps.push(step(second, &[Register::SCRATCH], |[results, ..]| results >> 1).needing(Needs::OneBitOf(1)));
         Ok(Op::Compute(steps))
     }
 
@@ -109,7 +114,8 @@ impl Decoder<'_, '_> {
         let truth = result.format().map_or(all_ones, |format| format.nearest(1.0));
         let upper_truth = if ty.is_pair { truth << 16 } else { 0 };
         let spread = move |[results, ..]: [u64; 4]| (results & 1) * truth + (results >> 1 & 1) * upper_truth;
-        steps.push(step(destination, &[Register::SCRATCH], spread));
+        let needs = if ty.is_pair { Needs::Halves { source_bits: 1, result_bits: 16 } } else { Needs::All };
+        steps.push(step(destination, &[Register::SCRATCH], spread).needing(needs));
         Ok(Op::Compute(steps))
     }
 
@@ -125,10 +131,10 @@ impl Decoder<'_, '_> {
             ("subnormal", Format::is_subnormal),
         ];
         let (test, format) = self.choice(&tests).zip(ty.format()).ok_or_else(|| self.lacks())?;
-        self.compute(&[ty], move |[a, ..]| test(format, a).into())
+        self.giving(Type::PREDICATE).compute(&[ty], move |[a, ..]| test(format, a).into())
     }
 }
 
 fn select(destination: Register, sources: &[Register]) -> Compute {
-    Compute { needs: Needs::Selected, ..step(destination, sources, |[a, b, c, _]| if c & 1 == 1 { a } else { b }) }
+    step(destination, sources, |[a, b, c, _]| if c & 1 == 1 { a } else { b }).needing(Needs::OneBitOf(2))
 }

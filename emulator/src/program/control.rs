@@ -15,7 +15,7 @@ impl<'a> Decoder<'_, 'a> {
                 Op::Branch(self.target(label)?)
             }
             "brx" if self.flag("idx") => {
-                let index = self.source(Type::B32)?;
+                let index = self.source(Type::U32)?;
                 let table = self.operand()?;
                 let Some(Declared::Targets(labels)) = self.named(table) else {
                     return Err(self.invalid("needs a list of .branchtargets"));
@@ -85,7 +85,12 @@ impl<'a> Decoder<'_, 'a> {
         {
             return Ok(self.linker.local_slot(place));
         }
-        let ty = if let Operand::Literal(Literal::Single(_)) = item { Type::B32 } else { Type::B64 };
+        let ty = match item {
+            Operand::Literal(Literal::Single(_)) => Type::B32,
+            Operand::Name(name, _) => self.register(name).map_or(Type::B64, |(_, ty)| ty),
+            _ => Type::B64,
+        };
+        self.require(ty != Type::B128)?;
         Ok(Slot::Register(if is_result { self.destination_of(item)? } else { self.source_of(item, ty)? }))
     }
 
@@ -93,7 +98,6 @@ impl<'a> Decoder<'_, 'a> {
         if self.flag("warp") {
             return self.exchange("bar");
         }
-        self.require(!self.has("cluster"))?;
         self.flag("cta");
         let is_aligned = self.flag("aligned") || name == "bar";
         let action = self.one_of(&["sync", "arrive", "red"]).ok_or_else(|| self.lacks())?;
@@ -103,9 +107,13 @@ impl<'a> Decoder<'_, 'a> {
             let poll = self.choice(&[("popc", Poll::Count), ("and", Poll::All), ("or", Poll::Any)]);
             tally = Some((poll.ok_or_else(|| self.lacks())?, self.destination()?));
         }
-        let number = self.source(Type::B32)?;
+        let number = self.source(Type::U32)?;
         let has_count = self.peek(tally.is_some().into()).is_some();
-        let threads = has_count.then(|| self.source(Type::B32)).transpose()?;
+        if action == "arrive" && !has_count {
+            return Err(self.invalid("needs a count of threads"));
+        }
+        self.linker.program.meets_in_parts |= has_count;
+        let threads = has_count.then(|| self.source(Type::U32)).transpose()?;
         let poll = tally.map(|(poll, result)| self.predicate().map(|vote| (poll, result, vote))).transpose()?;
         Ok(Op::Barrier(Box::new(Barrier { number, threads, waits: action != "arrive", is_aligned, poll })))
     }
@@ -120,18 +128,25 @@ impl<'a> Decoder<'_, 'a> {
             kind,
             members: Register::ZERO,
             offered: Register::ZERO,
+            offered_bits: Type::B32.mask(),
             flip: 0,
             selectors: [Register::ZERO; 2],
             results: [Register::SINK; 2],
         };
-        if kind != ExchangeKind::Sync {
-            exchange.results = self.two_destinations()?;
+        if name == "match" {
+            self.giving(Type::B32);
+        }
+        match kind {
+            ExchangeKind::Sync => {}
+            ExchangeKind::Shuffle(_) | ExchangeKind::MatchAll(_) => exchange.results = self.two_destinations()?,
+            _ => exchange.results[0] = self.destination()?,
         }
         match kind {
             ExchangeKind::Sync => {}
             ExchangeKind::Vote(_) => {
                 let vote = self.predicate()?;
                 exchange.offered = vote.register;
+                exchange.offered_bits = 1;
                 exchange.flip = vote.negated.into();
             }
             ExchangeKind::Shuffle(_) => {
@@ -140,9 +155,12 @@ impl<'a> Decoder<'_, 'a> {
             }
             ExchangeKind::MatchAny(ty) | ExchangeKind::MatchAll(ty) | ExchangeKind::Reduce(_, ty) => {
                 exchange.offered = self.source(ty)?;
+                exchange.offered_bits = ty.mask();
             }
         }
-        exchange.members = self.source(Type::B32)?;
+        let members = self.operand()?;
+        self.linker.program.meets_in_parts |= !self.names.masks.is_whole_warp(members);
+        exchange.members = self.source_of(members, Type::U32)?;
         Ok(Op::Exchange(Box::new(exchange)))
     }
 
@@ -155,7 +173,6 @@ impl<'a> Decoder<'_, 'a> {
             return Ok(Some(ExchangeKind::Sync));
         }
         let ty = self.ty()?;
-        self.require(ty.format().is_none())?;
         Ok(match name {
             "shfl" => self.choice(&SHUFFLES).map(ExchangeKind::Shuffle),
             "vote" => self.choice(&VOTES).map(ExchangeKind::Vote),

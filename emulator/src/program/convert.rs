@@ -1,12 +1,14 @@
 //! `cvt`, and conversions between address spaces.
 
 use super::decoder::{Decoder, step};
-use super::instruction::{Compute, Needs, Op};
+use super::instruction::Op;
+use super::needs::Needs;
 use super::real::{Finish, ROUNDINGS};
 use crate::address;
 use crate::fault::Result;
 use crate::float::{F32, F64, Format, Rounding, TF32};
 use crate::ptx::{Space, Type};
+use crate::registers::Register;
 
 type ToWhole = fn(f64) -> f64;
 
@@ -47,15 +49,13 @@ impl Decoder<'_, '_> {
         }
         let to = self.ty()?;
         let from = self.ty()?;
-        self.require(from.format() != Some(TF32))?;
         match (to.format(), from.format()) {
             (None, None) if self.flag("sat") => {
                 self.compute(&[from], move |[a, ..]| to.saturate(from.integer_value(a)))
             }
-            (None, None) => self.compute(&[from], move |[a, ..]| to.extend(from.extend(a))),
+            (None, None) => self.compute_needing(Needs::OneBitOf(1), &[from], move |[a, ..]| to.extend(from.extend(a))),
             (None, Some(format)) => self.float_to_integer(to, from, format),
             (Some(format), None) => {
-                self.require(!to.is_pair && format != TF32)?;
                 let rounding = self.choice(&ROUNDINGS).ok_or_else(|| self.lacks())?;
                 let finish = self.finish();
                 let rounded = move |a| format.round_integer(from.integer_value(a), rounding);
@@ -80,18 +80,17 @@ impl Decoder<'_, '_> {
         let pair = move |high, low| conversion.apply(high) << (to.bits / 2) | conversion.apply(low);
         match (to.is_pair, from.is_pair) {
             (false, false) => self.compute(&[from], move |[a, ..]| conversion.apply(a)),
-            (true, true) => self.compute(&[from], move |[a, ..]| pair(a >> (from.bits / 2), a)),
-            (true, false) => {
-                let (destination, sources) = self.registers(&[from; 2])?;
-                let both = step(destination, &sources, move |[a, b, ..]| pair(a, b));
-                Ok(Op::Compute(vec![Compute { needs: Needs::AnyOf(2), ..both }]))
+            (true, true) => {
+                let needs = Needs::Halves { source_bits: from.bits / 2, result_bits: to.bits / 2 };
+                self.compute_needing(needs, &[from], move |[a, ..]| pair(a >> (from.bits / 2), a))
             }
+            (true, false) => self.compute_needing(Needs::Pair(to.bits / 2), &[from; 2], move |[a, b, ..]| pair(a, b)),
             (false, true) => Err(self.lacks()),
         }
     }
 
     fn float_to_integer(&mut self, to: Type, from: Type, format: Format) -> Result<Op> {
-        let to_whole = self.choice(&TO_WHOLE).filter(|_| !from.is_pair).ok_or_else(|| self.lacks())?;
+        let to_whole = self.choice(&TO_WHOLE).ok_or_else(|| self.lacks())?;
         // It saturates with or without being asked to.
         let finish = on_side(self.finish(), format);
         let for_nan = if format == F64 || to.bits == 64 { to.extend(1 << (to.bits - 1)) } else { 0 };
@@ -104,11 +103,11 @@ impl Decoder<'_, '_> {
     fn pack_integers(&mut self) -> Result<Op> {
         let to = self.ty()?;
         let from = self.ty()?;
-        let is_known = self.flag("sat") && to.bits <= 16 && (to.bits == 16 || self.flag("b32"));
-        self.require(is_known)?;
+        self.flag("sat");
+        self.flag("b32");
         let narrow = move |bits| to.saturate(from.integer_value(bits)) & to.mask();
         let sources = &[from; 3][..if to.bits == 16 { 2 } else { 3 }];
-        self.compute(sources, move |[a, b, c, _]| (c << to.bits | narrow(a)) << to.bits | narrow(b))
+        self.giving(Type::U32).compute(sources, move |[a, b, c, _]| (c << to.bits | narrow(a)) << to.bits | narrow(b))
     }
 
     /// Only shared memory has addresses of its own. Those of the other spaces are generic already.
@@ -122,15 +121,21 @@ impl Decoder<'_, '_> {
                 Space::Parameter => address::PARAMETERS,
                 _ => return Err(self.lacks()),
             };
-            return self.compute(&[Type::B64], move |[a, ..]| (address::window(a) == window).into());
+            return self
+                .giving(Type::PREDICATE)
+                .compute(&[Type::B64], move |[a, ..]| (address::window(a) == window).into());
         }
-        let bits = self.ty()?.bits;
-        self.require(bits == 64 && space != Space::Generic)?;
+        self.ty()?;
         let window = if space == Space::Shared { address::SHARED } else { 0 };
-        let change = if self.flag("to") { window.wrapping_neg() } else { window };
+        let is_from_generic = self.flag("to");
+        let change = if is_from_generic { window.wrapping_neg() } else { window };
         let destination = self.destination()?;
         let operand = self.operand()?;
         let address = self.address_of(operand, space)?;
+        let is_variable = address.base == Register::ZERO || address.base == Register::FRAME;
+        if address.mask != u64::MAX || (is_from_generic && is_variable) {
+            return Err(self.invalid("needs a register of 64 bits"));
+        }
         let offset = address.offset.wrapping_add(change);
         Ok(Op::Compute(vec![step(destination, &[address.base], move |[a, ..]| a.wrapping_add(offset))]))
     }

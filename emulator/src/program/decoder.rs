@@ -1,13 +1,16 @@
 //! Reads one statement's modifiers and operands. Each must be asked for by name: one that is left over refuses the
 //! instruction, so nothing is ever ignored by accident.
 
-use super::Special;
-use super::instruction::{Address, Compute, Instruction, Needs, Op, Predicate};
+use super::instruction::{Address, Compute, Instruction, Op, Predicate};
 use super::link::{Linker, Names, Place};
+use super::needs::Needs;
+use super::{Special, forms};
 use crate::address;
 use crate::fault::{Fault, Result};
 use crate::ptx::{Declared, Literal, Operand, Space, Statement, Type};
-use crate::registers::Register;
+use crate::registers::{Register, WARP};
+
+static WARP_SIZE: Operand = Operand::Literal(Literal::Integer(WARP as u64));
 
 pub(super) struct Decoder<'d, 'a> {
     pub linker: &'d mut Linker<'a>,
@@ -15,6 +18,12 @@ pub(super) struct Decoder<'d, 'a> {
     statement: &'a Statement,
     modifiers: Vec<&'a str>,
     operands: std::slice::Iter<'a, Operand>,
+    /// The instruction without its modifiers.
+    pub name: &'a str,
+    /// The type of its results: its own first one, unless it says otherwise.
+    result: Option<Type>,
+    /// The registers that it reads, each with the bits of its type.
+    reads: Vec<(Register, u64)>,
 }
 
 /// One step that computes `destination` from up to four sources.
@@ -23,7 +32,8 @@ pub(super) fn step(
     sources: &[Register],
     function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static,
 ) -> Compute {
-    Compute { function: Box::new(function), destination, sources: padded(sources), needs: Needs::All }
+    let function = Box::new(function);
+    Compute { function, destination, sources: padded(sources), read_bits: [u64::MAX; 4], needs: Needs::All }
 }
 
 fn padded(sources: &[Register]) -> [Register; 4] {
@@ -31,24 +41,43 @@ fn padded(sources: &[Register]) -> [Register; 4] {
 }
 
 pub(super) fn copy(destination: Register, source: Register) -> Compute {
-    step(destination, &[source], |[a, ..]| a)
+    step(destination, &[source], |[a, ..]| a).needing(Needs::OneBitOf(1))
+}
+
+/// The rows of some registers, and the type of a row. A register of 128 bits has two, the lower first.
+pub(super) fn rows_of(registers: Vec<Register>, ty: Type) -> (Vec<Register>, Type) {
+    if ty != Type::B128 {
+        return (registers, ty);
+    }
+    let both = |low: Register| [low, if low == Register::SINK { low } else { Register(low.0 + 1) }];
+    (registers.into_iter().flat_map(both).collect(), Type::B64)
 }
 
 impl<'d, 'a> Decoder<'d, 'a> {
     pub(super) fn new(linker: &'d mut Linker<'a>, names: &'d Names<'a>, statement: &'a Statement) -> Self {
-        let modifiers = statement.opcode.split('.').collect();
-        Self { linker, names, statement, modifiers, operands: statement.operands.iter() }
+        let mut modifiers: Vec<_> = statement.opcode.split('.').collect();
+        let name = modifiers.remove(0);
+        let operands = statement.operands.iter();
+        Self { linker, names, statement, modifiers, operands, name, result: None, reads: Vec::new() }
     }
 
     pub(super) fn decode(mut self) -> Result<Instruction> {
+        forms::check(&self.statement.opcode)?;
         let guard = self.statement.guard.as_ref().map(|guard| self.predicate_of(guard)).transpose()?;
-        let name = self.modifiers.remove(0);
-        let op = self.op(name)?;
+        let mut op = self.op(self.name)?;
         self.require(self.modifiers.is_empty())?;
         if self.has_operand() {
             return Err(self.invalid("has more operands than the emulator knows it to take"));
         }
+        if let Op::Compute(steps) = &mut op {
+            steps.iter_mut().for_each(|step| step.read_bits = step.sources.map(|source| self.bits_read_of(source)));
+        }
         Ok(Instruction { guard, op, rank: 0, line: self.statement.line })
+    }
+
+    fn bits_read_of(&self, source: Register) -> u64 {
+        let reads = self.reads.iter().filter(|(register, _)| *register == source);
+        reads.map(|(_, bits)| *bits).max().unwrap_or(u64::MAX)
     }
 
     fn op(&mut self, name: &str) -> Result<Op> {
@@ -107,7 +136,15 @@ impl<'d, 'a> Decoder<'d, 'a> {
     }
 
     pub(super) fn ty(&mut self) -> Result<Type> {
-        self.modifier(Type::named).ok_or_else(|| self.lacks())
+        let ty = self.modifier(Type::named).ok_or_else(|| self.lacks())?;
+        self.result.get_or_insert(ty);
+        Ok(ty)
+    }
+
+    /// For an instruction whose results are not of its own type.
+    pub(super) fn giving(&mut self, result: Type) -> &mut Self {
+        self.result = Some(result);
+        self
     }
 
     pub(super) fn space(&mut self) -> Space {
@@ -157,10 +194,26 @@ impl<'d, 'a> Decoder<'d, 'a> {
         Fault::unsupported(format!("the name `{name}` in `{}`, which nothing declares", self.statement.opcode))
     }
 
+    /// The forms of `cvt` that came with the newer types do not.
+    fn takes_wider_registers(&self) -> bool {
+        let is_newer =
+            ["bf16", "tf32", "x2", "pack", "relu", "satfinite"].iter().any(|it| self.statement.opcode.contains(it));
+        matches!(self.name, "ld" | "ldu" | "st") || (self.name == "cvt" && !is_newer)
+    }
+
+    /// A register that must suit a type.
+    fn typed_register(&self, name: &'a str, wanted: Option<Type>) -> Result<Register> {
+        let (register, ty) = self.register(name).ok_or_else(|| self.unknown(name))?;
+        if wanted.is_some_and(|wanted| !ty.serves_as(wanted, self.takes_wider_registers())) {
+            return Err(self.invalid(&format!("cannot take `{name}`, which is declared with another type")));
+        }
+        Ok(register)
+    }
+
     pub(super) fn destination_of(&self, operand: &'a Operand) -> Result<Register> {
         match operand {
             Operand::Name(name, 0) if name == "_" => Ok(Register::SINK),
-            Operand::Name(name, 0) => Ok(self.register(name).ok_or_else(|| self.unknown(name))?.0),
+            Operand::Name(name, 0) => self.typed_register(name, self.result),
             _ => Err(self.invalid("needs a register for its result")),
         }
     }
@@ -173,7 +226,9 @@ impl<'d, 'a> Decoder<'d, 'a> {
     /// `d` or `d|p`.
     pub(super) fn two_destinations(&mut self) -> Result<[Register; 2]> {
         Ok(match self.operand()? {
-            Operand::Both(pair) => [self.destination_of(&pair[0])?, self.destination_of(&pair[1])?],
+            Operand::Both(pair) => {
+                [self.destination_of(&pair[0])?, self.giving(Type::PREDICATE).destination_of(&pair[1])?]
+            }
             single => [self.destination_of(single)?, Register::SINK],
         })
     }
@@ -187,20 +242,33 @@ impl<'d, 'a> Decoder<'d, 'a> {
             Operand::Literal(literal) => {
                 literal.bits(ty).ok_or_else(|| self.invalid("has a constant of another type"))?
             }
+            Operand::Name(name, 0) if self.register(name).is_some() => return self.read(name, ty),
+            Operand::Name(name, 0) if name == "WARP_SZ" => return self.source_of(&WARP_SIZE, ty),
             Operand::Name(name, offset) => {
-                if let (Some((register, _)), 0) = (self.register(name), offset) {
-                    return Ok(register);
+                let special = Special::named(name).filter(|_| *offset == 0);
+                let place = self.place(name)?.filter(|place| !place.is_local());
+                let is_integer = |ty: Type| ty.format().is_none() && ty != Type::B128;
+                let widens_special = self.name == "cvt" && special.is_some() && self.result.is_some_and(is_integer);
+                let fits = special.is_none() || ty.bits <= 32;
+                let may_be_named = is_integer(ty) && fits && (self.name == "mov" || widens_special);
+                match (special, place) {
+                    (None, None) => return Err(self.unknown(name)),
+                    _ if !may_be_named => return Err(self.invalid(&format!("needs `{name}` moved into a register"))),
+                    (Some(special), _) => return Ok(self.linker.special(special)),
+                    (_, Some(place)) => place.address.wrapping_add(*offset),
                 }
-                if let (Some(special), 0) = (Special::named(name), offset) {
-                    return Ok(self.linker.special(special));
-                }
-                let place = self.place(name)?.filter(|place| !place.is_local()).map(|place| place.address);
-                let value = if name == "WARP_SZ" { Some(32) } else { place };
-                value.ok_or_else(|| self.unknown(name))?.wrapping_add(*offset)
             }
             _ => return Err(self.invalid("needs a register or a constant")),
         };
         Ok(self.linker.constant(value))
+    }
+
+    fn read(&mut self, name: &'a str, ty: Type) -> Result<Register> {
+        let register = self.typed_register(name, Some(ty))?;
+        if ty != Type::B128 {
+            self.reads.push((register, ty.mask()));
+        }
+        Ok(register)
     }
 
     pub(super) fn source(&mut self, ty: Type) -> Result<Register> {
@@ -221,9 +289,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
 
     fn predicate_of(&mut self, operand: &'a Operand) -> Result<Predicate> {
         Ok(match operand {
-            Operand::Not(name) => {
-                Predicate { register: self.register(name).ok_or_else(|| self.unknown(name))?.0, negated: true }
-            }
+            Operand::Not(name) => Predicate { register: self.read(name, Type::PREDICATE)?, negated: true },
             _ => Predicate { register: self.source_of(operand, Type::PREDICATE)?, negated: false },
         })
     }
@@ -237,21 +303,27 @@ impl<'d, 'a> Decoder<'d, 'a> {
     pub(super) fn address_of(&mut self, operand: &'a Operand, space: Space) -> Result<Address> {
         let mut address = Address { space, base: Register::ZERO, offset: 0, mask: u64::MAX };
         match operand {
-            Operand::Literal(Literal::Integer(number)) => address.offset = *number,
+            Operand::Literal(Literal::Integer(number)) if space == Space::Local => address.offset = *number,
             Operand::Name(name, offset) => {
                 address.offset = *offset;
                 if let Some((register, ty)) = self.register(name) {
+                    if !matches!(ty.bits, 16..=64) || ty.format().is_some() {
+                        return Err(self.invalid(&format!("cannot take `{name}` for an address")));
+                    }
                     address.base = register;
                     address.mask = ty.mask();
                 } else {
                     let place = self.place(name)?.ok_or_else(|| self.unknown(name))?;
+                    if space != Space::Generic && space != place.space {
+                        return Err(self.invalid(&format!("cannot reach `{name}`, which is in another state space")));
+                    }
                     let window =
                         if (place.space, space) == (Space::Shared, Space::Generic) { address::SHARED } else { 0 };
                     address.base = if place.is_local() { Register::FRAME } else { Register::ZERO };
                     address.offset = offset.wrapping_add(place.address + window);
                 }
             }
-            _ => return Err(self.lacks()),
+            _ => return Err(self.invalid("needs a register or a variable for its address")),
         }
         Ok(address)
     }
@@ -270,8 +342,18 @@ impl<'d, 'a> Decoder<'d, 'a> {
         types: &[Type],
         function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static,
     ) -> Result<Op> {
+        self.compute_needing(Needs::All, types, function)
+    }
+
+    /// As [`Self::compute`], where a result can be defined though a part of a source is not.
+    pub(super) fn compute_needing(
+        &mut self,
+        needs: Needs,
+        types: &[Type],
+        function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static,
+    ) -> Result<Op> {
         let (destination, sources) = self.registers(types)?;
-        Ok(Op::Compute(vec![step(destination, &sources, function)]))
+        Ok(Op::Compute(vec![step(destination, &sources, function).needing(needs)]))
     }
 
     pub(super) fn registers(&mut self, types: &[Type]) -> Result<(Register, Vec<Register>)> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::needs::Needs;
 use crate::ptx::{Space, Type};
 use crate::registers::{LaneFunction, Register};
 
@@ -63,19 +64,9 @@ pub(crate) struct Compute {
     pub function: Box<dyn LaneFunction>,
     pub destination: Register,
     pub sources: [Register; 4],
+    /// The bits of each source that its type has.
+    pub read_bits: [u64; 4],
     pub needs: Needs,
-}
-
-/// Which sources must be defined for the result to be.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Needs {
-    All,
-    /// Any of this many, which are packed side by side.
-    AnyOf(usize),
-    /// The third, and the one that it selects.
-    Selected,
-    /// Both predicates, or one that has this value, which decides alone.
-    BothUnless(bool),
 }
 
 #[derive(Clone, Copy)]
@@ -112,14 +103,22 @@ pub(crate) struct Atomic {
     pub address: Address,
     pub ty: Type,
     pub semantics: Semantics,
-    /// Whether the new value does not depend on the old.
-    pub overwrites: bool,
-    /// One for each element of a vector. Empty for `red`.
+    pub update: Update,
+    /// These have a register for each element of a vector. `red` has no results.
     pub results: Vec<Register>,
-    pub operands: Vec<[Register; 2]>,
-    /// From the old value and the two operands to the new value.
-    pub update: Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>,
+    pub operands: Vec<Register>,
 }
+
+/// What an atomic makes of the old value and its operand.
+pub(crate) enum Update {
+    Exchange,
+    /// An exchange, if the old value is the one in these registers.
+    ExchangeIf(Vec<Register>),
+    Combine(Combination),
+}
+
+/// Takes the old value, the operand, and whether the memory is global.
+pub(crate) type Combination = Box<dyn Fn(u64, u64, bool) -> u64 + Send + Sync>;
 
 pub(crate) struct CopyAsync {
     pub to: Address,
@@ -183,6 +182,7 @@ pub(crate) struct Exchange {
     pub kind: ExchangeKind,
     pub members: Register,
     pub offered: Register,
+    pub offered_bits: u64,
     /// Applied to the offered value with an exclusive or, for a negated predicate.
     pub flip: u64,
     /// A shuffle's lane, and its bounds.

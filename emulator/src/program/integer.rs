@@ -2,6 +2,8 @@
 
 use super::decoder::{Decoder, copy, step};
 use super::instruction::{Op, Reduction};
+use super::needs::Needs::LowerBits;
+use super::real::{each_element, needs_of};
 use crate::fault::Result;
 use crate::ptx::{Kind, Type};
 use crate::registers::Register;
@@ -27,13 +29,16 @@ impl Decoder<'_, '_> {
         if sets_carry || matches!(name, "addc" | "subc" | "madc") {
             return self.with_carry(name, ty, sets_carry);
         }
+        if ty.is_pair || self.has("relu") {
+            return self.on_each_half(ty, name);
+        }
         let value = move |bits| ty.integer_value(bits);
         match name {
             "add" if self.flag("sat") => self.compute(&[ty; 2], move |[a, b, ..]| ty.saturate(value(a) + value(b))),
             "sub" if self.flag("sat") => self.compute(&[ty; 2], move |[a, b, ..]| ty.saturate(value(a) - value(b))),
-            "add" => self.compute(&[ty; 2], |[a, b, ..]| a.wrapping_add(b)),
-            "sub" => self.compute(&[ty; 2], |[a, b, ..]| a.wrapping_sub(b)),
-            "neg" => self.compute(&[ty], |[a, ..]| a.wrapping_neg()),
+            "add" => self.compute_needing(LowerBits, &[ty; 2], |[a, b, ..]| a.wrapping_add(b)),
+            "sub" => self.compute_needing(LowerBits, &[ty; 2], |[a, b, ..]| a.wrapping_sub(b)),
+            "neg" => self.compute_needing(LowerBits, &[ty], |[a, ..]| a.wrapping_neg()),
             "abs" => self.compute(&[ty], move |[a, ..]| (ty.extend(a) as i64).unsigned_abs()),
             "min" => self.compute(&[ty; 2], move |[a, b, ..]| Reduction::Min.apply(ty, a, b)),
             "max" => self.compute(&[ty; 2], move |[a, b, ..]| Reduction::Max.apply(ty, a, b)),
@@ -50,10 +55,25 @@ impl Decoder<'_, '_> {
         }
     }
 
+    /// `add`, `min` and `max` on pairs, or with `.relu`.
+    fn on_each_half(&mut self, ty: Type, name: &str) -> Result<Op> {
+        let (_, reduction) = *Reduction::NAMES.iter().find(|(known, _)| *known == name).ok_or_else(|| self.lacks())?;
+        let element = Type::new(ty.kind, if ty.is_pair { ty.bits / 2 } else { ty.bits });
+        let rectifies = self.flag("relu");
+        self.compute_needing(needs_of(ty), &[ty; 2], move |values| {
+            each_element(ty, values, |[a, b, ..]| {
+                let result = reduction.apply(element, a, b);
+                if rectifies { Reduction::Max.apply(element, result, 0) } else { result }
+            })
+        })
+    }
+
     /// With two sources, the addend is the row of zeros.
     fn multiply(&mut self, ty: Type, sources: usize, of_24_bits: bool) -> Result<Op> {
         let half = self.choice(&HALVES).ok_or_else(|| self.lacks())?;
-        let types = &[ty; 3][..sources];
+        let result = if half == Half::Wide { Type::new(ty.kind, 2 * ty.bits) } else { ty };
+        self.giving(result);
+        let types = &[ty, ty, result][..sources];
         if of_24_bits {
             let narrow = Type::new(ty.kind, 24);
             let shift = if half == Half::High { 16 } else { 0 };
@@ -61,11 +81,11 @@ impl Decoder<'_, '_> {
             return self.compute(types, move |[a, b, c, _]| product(a, b).wrapping_add(c));
         }
         match half {
-            Half::Low => self.compute(types, |[a, b, c, _]| a.wrapping_mul(b).wrapping_add(c)),
+            Half::Low => self.compute_needing(LowerBits, types, |[a, b, c, _]| a.wrapping_mul(b).wrapping_add(c)),
             Half::High => self.compute(types, move |[a, b, c, _]| high_product(ty, a, b).wrapping_add(c)),
-            Half::Wide => {
-                self.compute(types, move |[a, b, c, _]| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c))
-            }
+            Half::Wide => self.compute_needing(LowerBits, types, move |[a, b, c, _]| {
+                ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c)
+            }),
         }
     }
 
@@ -74,7 +94,7 @@ impl Decoder<'_, '_> {
         let of_b = Type::new(self.ty()?.kind, 8);
         let half = if of_four { Half::Low } else { self.choice(&HALVES[..2]).ok_or_else(|| self.lacks())? };
         let skipped = if half == Half::High { 16 } else { 0 };
-        self.compute(&[Type::B32; 3], move |[a, b, c, _]| {
+        self.compute(&[Type::U32; 3], move |[a, b, c, _]| {
             let term = |at: u32| of_a.extend(a >> (at * of_a.bits)).wrapping_mul(of_b.extend(b >> (skipped + at * 8)));
             (0..32 / of_a.bits).map(term).fold(c, u64::wrapping_add)
         })
@@ -82,7 +102,6 @@ impl Decoder<'_, '_> {
 
     fn with_carry(&mut self, name: &str, ty: Type, sets_carry: bool) -> Result<Op> {
         let (base, takes_carry) = name.strip_suffix('c').map_or((name, false), |base| (base, true));
-        self.require(matches!(base, "add" | "sub" | "mad"))?;
         let subtracts = base == "sub";
         let half = if base == "mad" { Some(self.choice(&HALVES[..2]).ok_or_else(|| self.lacks())?) } else { None };
         let (destination, mut sources) = self.registers(&[ty; 3][..if half.is_some() { 3 } else { 2 }])?;

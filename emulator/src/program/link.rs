@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::decoder::Decoder;
 use super::instruction::{Instruction, Op, Slot};
+use super::masks::Masks;
 use super::{Loaded, Program, Region, Routine, Special, flow, guesses, rows};
 use crate::address;
 use crate::fault::{Fault, Result};
@@ -44,6 +45,7 @@ pub(super) struct Names<'a> {
     /// For each of its variables, unless that is a register.
     pub places: Vec<Option<Place>>,
     pub guesses: HashSet<&'a str>,
+    pub masks: Masks<'a>,
 }
 
 impl Loaded {
@@ -56,6 +58,8 @@ impl Loaded {
             kernel,
             rows: Register::RESERVED,
             constants: [(0, Register::ZERO)].into(),
+            register_names: [(Register::CARRY, "the carry flag".into())].into(),
+            globals: self.variables().collect(),
             shared: vec![Region { name: "dynamic shared memory".into(), bytes: 0..0 }],
             max_threads: limit.map_or(MAX_THREADS, |it| it.into_iter().fold(1, u32::saturating_mul).min(MAX_THREADS)),
             required_threads: function.required_threads,
@@ -77,11 +81,14 @@ impl<'a> Linker<'a> {
         let function = &self.loaded.module.functions[number];
         let mut routine = Routine { entry: self.program.instructions.len(), ..Routine::default() };
         let first_row = self.program.rows;
-        let rows = rows::assign(function, &mut self.program.rows);
+        let rows::Assigned { rows, unset } = rows::assign(function, &mut self.program.rows);
         routine.rows = first_row..self.program.rows;
+        routine.unset = unset.iter().map(|(register, _)| *register).chain([Register::CARRY]).collect();
+        self.program.register_names.extend(unset.into_iter().map(|(register, name)| (register, format!("`{name}`"))));
 
-        let mut names =
-            Names { function, entry: routine.entry, rows, places: Vec::new(), guesses: guesses::of(function) };
+        let guesses = guesses::of(function);
+        let masks = Masks::of(function);
+        let mut names = Names { function, entry: routine.entry, rows, places: Vec::new(), guesses, masks };
         for (at, variable) in function.variables.iter().enumerate() {
             names.places.push(match variable.space {
                 Space::Register => None,
@@ -125,10 +132,15 @@ impl<'a> Linker<'a> {
 
     fn place_local(&mut self, variable: &Variable, function: usize, routine: &mut Routine) -> Result<Place> {
         let locals = &mut self.program.locals;
-        let region = region_after(routine.frame_bytes, variable, locals.len())?;
+        let mut free = routine.frame_bytes;
+        if variable.space == Space::Local {
+            free = free.next_multiple_of(address::MAX_SKEW) + variable.skew();
+        }
+        let region = region_after(free, variable, locals.len())?;
+        let address = address::LOCAL + address::of_variable(locals.len()) + region.skew() as u64;
         routine.frame_bytes = region.bytes.end;
         locals.push((function, region));
-        Ok(Place { space: variable.space, address: address::LOCAL + address::of_variable(locals.len() - 1) })
+        Ok(Place { space: variable.space, address })
     }
 
     fn place_shared(&mut self, variable: &Variable) -> Result<Place> {
@@ -137,8 +149,8 @@ impl<'a> Linker<'a> {
         if variable.bytes == 0 {
             return Ok(Place { space: Space::Shared, address: address::of_variable(0) });
         }
-        shared.push(region_after(0, variable, shared.len())?);
-        Ok(Place { space: Space::Shared, address: address::of_variable(shared.len() - 1) })
+        shared.push(region_after(variable.skew(), variable, shared.len())?);
+        Ok(Place { space: Space::Shared, address: address::of_variable(shared.len() - 1) + variable.skew() as u64 })
     }
 
     pub(super) fn local_slot(&self, place: Place) -> Slot {
@@ -182,8 +194,8 @@ fn new_row(rows: &mut u32) -> Register {
 
 /// Puts the variable with this number in its space at the first fitting byte from `end`.
 fn region_after(end: usize, variable: &Variable, number: usize) -> Result<Region> {
-    let start = end.next_multiple_of(variable.alignment.max(1));
-    if start + variable.bytes > address::MAX_VARIABLE_BYTES || number >= address::MAX_VARIABLES {
+    let start = end.next_multiple_of(variable.alignment);
+    if start + variable.bytes + address::MAX_SKEW > address::MAX_VARIABLE_BYTES || number >= address::MAX_VARIABLES {
         return Err(Fault::unsupported(format!("`{}` is past 4,096 variables or 512 KiB in one space", variable.name)));
     }
     Ok(Region { name: format!("`{}`", variable.name), bytes: start..start + variable.bytes })

@@ -3,8 +3,8 @@
 use super::decoder::Decoder;
 use super::instruction::{Fragment, Matrix, Op};
 use crate::fault::Result;
-use crate::float::F16;
-use crate::ptx::{Kind, Space, Type};
+use crate::float::{F16, TF32};
+use crate::ptx::{Kind, Type};
 use crate::registers::WARP;
 
 /// The m, n and k of a product.
@@ -20,9 +20,7 @@ enum Role {
 fn shape(name: &str) -> Option<Shape> {
     let (m, rest) = name.strip_prefix('m')?.split_once('n')?;
     let (n, k) = rest.split_once('k')?;
-    let [m, n, k] =
-        [m, n, k].map(|size| size.parse().ok().filter(|size: &usize| size.is_power_of_two() && *size <= 64));
-    Some([m?, n?, k?]).filter(|&[m, n, _]| m >= 8 && n >= 8)
+    Some([m.parse().ok()?, n.parse().ok()?, k.parse().ok()?])
 }
 
 fn element(name: &str) -> Option<Type> {
@@ -35,8 +33,8 @@ fn element(name: &str) -> Option<Type> {
 
 impl Decoder<'_, '_> {
     pub(super) fn matrix(&mut self, name: &str) -> Result<Op> {
-        let is_collective = self.flag("sync") && self.flag("aligned");
-        self.require(is_collective && !self.has("sp") && !self.has("sp::ordered_metadata"))?;
+        self.flag("sync");
+        self.flag("aligned");
         let matrix = match name {
             "mma" => self.multiply_fragments(false)?,
             "wmma" if self.flag("mma") => self.multiply_fragments(true)?,
@@ -59,7 +57,6 @@ impl Decoder<'_, '_> {
             [d, a, b, c] => [d, a, b, c],
             _ => return Err(self.lacks()),
         };
-        self.require([a, b, c].iter().all(|ty| ty.format().is_some() == d.format().is_some()))?;
         Ok(Matrix::Multiply {
             d: self.fragment(Role::Accumulator, shape, d, true)?,
             a: self.fragment(Role::A, shape, a, false)?,
@@ -70,8 +67,8 @@ impl Decoder<'_, '_> {
     }
 
     fn fragment(&mut self, role: Role, [m, n, k]: Shape, element: Type, is_result: bool) -> Result<Fragment> {
-        let of_register = if element.bits < 32 { Type::B32 } else { element };
-        let registers = if is_result { self.destinations()? } else { self.sources(of_register)? };
+        let of_register = if element.bits < 32 || element.format() == Some(TF32) { Type::B32 } else { element };
+        let registers = if is_result { self.giving(of_register).destinations()? } else { self.sources(of_register)? };
         let (rows, columns) = match role {
             Role::A => (m, k),
             Role::B => (n, k),
@@ -81,9 +78,12 @@ impl Decoder<'_, '_> {
         if role != Role::Accumulator {
             fragment.run = fragment.per_register();
         }
-        // A factor of `wmma` in f16 holds each element more than once.
-        let held = WARP * fragment.registers.len() * fragment.per_register();
-        self.require(columns >= 4 * fragment.run && held > 0 && held.is_multiple_of(rows * columns))?;
+        // A factor of `wmma` in f16 has eight registers in any shape, and so may hold each element more than once.
+        let repeats = self.name == "wmma" && role != Role::Accumulator && element.format() == Some(F16);
+        let wanted = if repeats { 8 } else { rows * columns / (WARP * fragment.per_register()) };
+        if fragment.registers.len() != wanted {
+            return Err(self.invalid(&format!("has {} registers for a matrix of {wanted}", fragment.registers.len())));
+        }
         Ok(fragment)
     }
 
@@ -96,7 +96,6 @@ impl Decoder<'_, '_> {
         else {
             return Err(self.lacks());
         };
-        self.require(element.bits >= 8)?;
         let space = self.space();
         let (address, fragment) = if stores {
             (self.address(space)?, self.fragment(role, shape, element, false)?)
@@ -107,18 +106,17 @@ impl Decoder<'_, '_> {
         // B is held as its transpose.
         let by_rows = is_row_major != (role == Role::B);
         let stride = match self.has_operand() {
-            true => self.source(Type::B32)?,
+            true => self.source(Type::U32)?,
             false => self.linker.constant(if by_rows { fragment.columns } else { fragment.rows } as u64),
         };
         Ok(Matrix::Strided { fragment, address, stride, by_rows, stores })
     }
 
     fn tiles(&mut self, name: &str) -> Result<Matrix> {
-        let is_known = self.flag("m8n8") && self.flag("b16");
-        self.require(is_known)?;
+        self.flag("m8n8");
+        self.giving(Type::B32).flag("b16");
         let transposed = self.flag("trans");
         if name == "movmatrix" {
-            self.require(transposed)?;
             return Ok(Matrix::Transpose { destination: self.destination()?, source: self.source(Type::B32)? });
         }
         let space = self.space();
@@ -130,7 +128,7 @@ impl Decoder<'_, '_> {
             (self.address(space)?, registers)
         };
         let count = self.choice(&[("x1", 1), ("x2", 2), ("x4", 4)]);
-        self.require(count == Some(registers.len()) && matches!(space, Space::Shared | Space::Generic))?;
+        self.require(count == Some(registers.len()))?;
         Ok(Matrix::Tiles { address, registers, transposed, stores })
     }
 }

@@ -5,8 +5,9 @@
 
 use super::decoder::Decoder;
 use super::instruction::Op;
+use super::needs::Needs;
 use crate::fault::Result;
-use crate::float::{BF16, F16, F32, F64, Format, Rounding};
+use crate::float::{F32, F64, Format, Rounding};
 use crate::ptx::Type;
 
 pub(super) const ROUNDINGS: [(&str, Rounding); 4] =
@@ -42,6 +43,11 @@ pub(super) fn each_element(ty: Type, values: [u64; 4], element: impl Fn([u64; 4]
     }
     let half = ty.bits / 2;
     element(values) & ty.mask() >> half | element(values.map(|bits| bits >> half)) << half
+}
+
+/// For an instruction that uses [`each_element`].
+pub(super) fn needs_of(ty: Type) -> Needs {
+    if ty.is_pair { Needs::Halves { source_bits: ty.bits / 2, result_bits: ty.bits / 2 } } else { Needs::All }
 }
 
 #[derive(Clone, Copy)]
@@ -105,7 +111,10 @@ impl Operation {
             Self::Reciprocal => format.quotient(1.0, a, rounding),
             Self::SquareRoot => format.square_root(a, rounding),
             Self::Approximate(function) => format.nearest(function(a)),
-            Self::Coarse(function) => format.nearest(function(f64::from_bits(a.to_bits() & UPPER_HALF))) & UPPER_HALF,
+            Self::Coarse(function) => match function(f64::from_bits(a.to_bits() & UPPER_HALF)) {
+                result if result.is_nan() => format.nan() & UPPER_HALF,
+                result => result.to_bits() & UPPER_HALF,
+            },
             Self::Extreme(extreme) => format.nearest(extreme.of(a, b)),
         }
     }
@@ -123,10 +132,6 @@ fn double(bits: u64) -> f64 {
     f64::from_bits(bits)
 }
 
-fn double_bits(value: f64) -> u64 {
-    if value.is_nan() { F64.nan() } else { value.to_bits() }
-}
-
 impl Decoder<'_, '_> {
     pub(super) fn finish(&mut self) -> Finish {
         Finish { flushes: self.flag("ftz"), saturates: self.flag("sat"), rectifies: self.flag("relu") }
@@ -134,7 +139,7 @@ impl Decoder<'_, '_> {
 
     pub(super) fn real(&mut self, name: &str) -> Result<Op> {
         let ty = self.ty()?;
-        let format = ty.format().filter(|it| [F16, BF16, F32, F64].contains(it)).ok_or_else(|| self.lacks())?;
+        let format = ty.format().ok_or_else(|| self.lacks())?;
         if matches!(name, "neg" | "abs" | "copysign") {
             return self.change_sign(name, ty, format);
         }
@@ -153,12 +158,12 @@ impl Decoder<'_, '_> {
             (Some(F32), Operation::Fused) => {
                 self.compute(types, |[a, b, c, _]| single_bits(single(a).mul_add(single(b), single(c))))
             }
-            (Some(F64), Operation::Add) => self.compute(types, |[a, b, ..]| double_bits(double(a) + double(b))),
-            (Some(F64), Operation::Multiply) => self.compute(types, |[a, b, ..]| double_bits(double(a) * double(b))),
+            (Some(F64), Operation::Add) => self.compute(types, |[a, b, ..]| (double(a) + double(b)).to_bits()),
+            (Some(F64), Operation::Multiply) => self.compute(types, |[a, b, ..]| (double(a) * double(b)).to_bits()),
             (Some(F64), Operation::Fused) => {
-                self.compute(types, |[a, b, c, _]| double_bits(double(a).mul_add(double(b), double(c))))
+                self.compute(types, |[a, b, c, _]| double(a).mul_add(double(b), double(c)).to_bits())
             }
-            _ => self.compute(types, move |values| {
+            _ => self.compute_needing(needs_of(ty), types, move |values| {
                 each_element(ty, values, |[a, b, c, _]| {
                     let inputs = [finish.input(format, a), finish.input(format, b), finish.input(format, c)];
                     finish.output(format, operation.apply(format, rounding, inputs))
@@ -201,14 +206,14 @@ impl Decoder<'_, '_> {
     fn change_sign(&mut self, name: &str, ty: Type, format: Format) -> Result<Op> {
         let signs = if ty.is_pair { format.sign() | format.sign() << format.bits() } else { format.sign() };
         if name == "copysign" {
-            return self.compute(&[ty; 2], move |[a, b, ..]| a & signs | b & !signs);
+            return self.compute_needing(Needs::OneBitOf(2), &[ty; 2], move |[a, b, ..]| a & signs | b & !signs);
         }
         let cleared = if name == "abs" { signs } else { 0 };
         let flipped = signs ^ cleared;
         if self.flag("ftz") {
             let flushed = move |values| each_element(ty, values, |[a, ..]| format.flush(a));
-            return self.compute(&[ty], move |values| flushed(values) & !cleared ^ flipped);
+            return self.compute_needing(needs_of(ty), &[ty], move |values| flushed(values) & !cleared ^ flipped);
         }
-        self.compute(&[ty], move |[a, ..]| a & !cleared ^ flipped)
+        self.compute_needing(needs_of(ty), &[ty], move |[a, ..]| a & !cleared ^ flipped)
     }
 }

@@ -1,5 +1,7 @@
 //! The special registers whose values are fixed for a thread.
 
+use crate::address;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Special {
     Thread(usize),
@@ -14,8 +16,16 @@ pub(crate) enum Special {
     RanksInCluster,
     Lane,
     Warp,
-    LaneMask { below: bool, own: bool, above: bool },
+    LaneMask {
+        below: bool,
+        own: bool,
+        above: bool,
+    },
     DynamicSharedBytes,
+    /// A half of the workspace's address, or zero unless the launch is cooperative.
+    Workspace {
+        shift: u32,
+    },
 }
 
 /// Where a block is in its launch.
@@ -25,6 +35,7 @@ pub(crate) struct Position {
     pub threads: [u32; 3],
     pub cluster: [u32; 3],
     pub shared_bytes: u32,
+    pub is_cooperative: bool,
 }
 
 impl Position {
@@ -62,6 +73,9 @@ impl Special {
             "%lanemask_gt" => Self::LaneMask { below: false, own: false, above: true },
             "%lanemask_ge" => Self::LaneMask { below: false, own: true, above: true },
             "%dynamic_smem_size" => Self::DynamicSharedBytes,
+            // The manual leaves all 32 to the driver. These two are what `cooperative_groups.h` reads.
+            "%envreg1" => Self::Workspace { shift: 32 },
+            "%envreg2" => Self::Workspace { shift: 0 },
             _ => return None,
         })
     }
@@ -73,7 +87,7 @@ impl Special {
 
     /// For the block's thread with this number.
     pub(crate) fn value(self, position: &Position, thread: u32) -> u32 {
-        let Position { block, blocks, threads, cluster, shared_bytes } = *position;
+        let Position { block, blocks, threads, cluster, shared_bytes, is_cooperative } = *position;
         let in_cluster = |axis: usize| block[axis] % cluster[axis];
         match self {
             Self::Thread(axis) => position.thread(thread)[axis],
@@ -94,6 +108,8 @@ impl Special {
                 parts.iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, lanes)| lanes).sum()
             }
             Self::DynamicSharedBytes => shared_bytes,
+            Self::Workspace { shift } if is_cooperative => (address::WORKSPACE >> shift) as u32,
+            Self::Workspace { .. } => 0,
         }
     }
 }

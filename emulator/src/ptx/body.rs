@@ -30,13 +30,16 @@ impl Declaration {
             match directive {
                 "ptr" => is_pointer = true,
                 "align" if is_pointer => _ = tokens.integer::<u32>()?,
-                "align" => alignment = Some(tokens.integer::<u16>()?.max(1).into()),
+                "align" => alignment = Some(usize::from(tokens.integer::<u16>()?)),
                 "v2" if space != Space::Register => lanes = 2,
                 "v4" if space != Space::Register => lanes = 4,
                 _ if is_pointer && Space::named(directive).is_some() => {}
                 _ if Type::named(directive).is_some() => ty = Type::named(directive),
                 _ => return Err(Fault::unsupported(format!("a variable declared with `.{directive}`"))),
             }
+        }
+        if alignment.is_some_and(|bytes| !bytes.is_power_of_two()) {
+            return Err(Fault::invalid("an alignment is a power of two"));
         }
         Ok(Self { space, ty: ty.ok_or_else(|| tokens.expected("a type"))?, lanes, alignment })
     }
@@ -69,13 +72,22 @@ impl Declaration {
     }
 }
 
-pub(super) fn declare(function: &mut Function, scope: usize, variable: Variable) {
+pub(super) fn declared_twice(name: &str) -> Box<Fault> {
+    Fault::invalid(format!("`{name}` is declared twice"))
+}
+
+fn add_name(scope: &mut Scope, name: &str, declared: Declared) -> Result<()> {
+    scope.names.insert(name.into(), declared).map_or(Ok(()), |_| Err(declared_twice(name)))
+}
+
+pub(super) fn declare(function: &mut Function, scope: usize, variable: Variable) -> Result<()> {
     let declared = match variable.space {
         Space::Register => Declared::Register(variable.ty),
         _ => Declared::Variable(function.variables.len()),
     };
-    function.scopes[scope].names.insert(variable.name.clone(), declared);
+    add_name(&mut function.scopes[scope], &variable.name, declared)?;
     function.variables.push(variable);
+    Ok(())
 }
 
 pub(super) fn read(tokens: &mut Tokens, function: &mut Function) -> Result<()> {
@@ -99,7 +111,7 @@ pub(super) fn read(tokens: &mut Tokens, function: &mut Function) -> Result<()> {
             let opcode = tokens.dotted_name()?;
             if guard.is_none() && tokens.eat(":") {
                 let label = label(tokens, function.statements.len())?;
-                function.scopes[scope].names.insert(opcode, label);
+                add_name(&mut function.scopes[scope], &opcode, label).map_err(|fault| fault.at_line(line))?;
                 is_target = true;
             } else {
                 let operands = operands(tokens, ";", 0)?;
@@ -127,7 +139,7 @@ fn directive(tokens: &mut Tokens, function: &mut Function, scope: usize) -> Resu
             function.scopes[scope].numbered.insert(name.into(), registers);
             tokens.expect(">")?;
         } else {
-            declare(function, scope, declaration.variable(name, tokens)?);
+            declare(function, scope, declaration.variable(name, tokens)?)?;
         }
         if !tokens.eat(",") {
             return tokens.expect(";");

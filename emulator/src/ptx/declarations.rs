@@ -25,6 +25,7 @@ pub(crate) fn parse(text: &str) -> Result<Module> {
 }
 
 fn item(tokens: &mut Tokens, module: &mut Module) -> Result<()> {
+    let is_extern = tokens.eat(".extern");
     match tokens.peek() {
         ".version" => {
             tokens.take();
@@ -44,14 +45,21 @@ fn item(tokens: &mut Tokens, module: &mut Module) -> Result<()> {
         ".file" => tokens.skip_line(),
         ".section" => tokens.skip_past("}")?,
         ".pragma" => tokens.skip_past(";")?,
-        ".visible" | ".extern" | ".weak" | ".common" => _ = tokens.take(),
-        ".entry" | ".func" => add_function(module, function(tokens)?),
+        ".visible" | ".weak" | ".common" => _ = tokens.take(),
+        ".entry" | ".func" => add_function(module, function(tokens)?)?,
         ".global" | ".const" | ".shared" => {
             let declaration = Declaration::read(tokens)?;
             loop {
                 let name = tokens.name()?;
-                module.names.insert(name.into(), Item::Variable(module.variables.len()));
-                module.variables.push(declaration.variable(name, tokens)?);
+                let variable = declaration.variable(name, tokens)?;
+                // Another module would define it. There is none, so a kernel that uses it is refused.
+                if !is_extern || variable.space == Space::Shared {
+                    let earlier = module.names.insert(name.into(), Item::Variable(module.variables.len()));
+                    if earlier.is_some() && !is_extern {
+                        return Err(body::declared_twice(name));
+                    }
+                    module.variables.push(variable);
+                }
                 if !tokens.eat(",") {
                     break;
                 }
@@ -67,15 +75,17 @@ fn item(tokens: &mut Tokens, module: &mut Module) -> Result<()> {
 }
 
 /// A definition takes the place of an earlier declaration.
-fn add_function(module: &mut Module, function: Function) {
+fn add_function(module: &mut Module, function: Function) -> Result<()> {
     match module.names.get(&function.name) {
-        Some(&Item::Function(at)) if function.is_defined => module.functions[at] = function,
-        Some(Item::Function(_)) => {}
-        _ => {
+        Some(Item::Function(_)) if !function.is_defined => {}
+        Some(&Item::Function(at)) if !module.functions[at].is_defined => module.functions[at] = function,
+        Some(_) => return Err(body::declared_twice(&function.name)),
+        None => {
             module.names.insert(function.name.clone(), Item::Function(module.functions.len()));
             module.functions.push(function);
         }
     }
+    Ok(())
 }
 
 fn function(tokens: &mut Tokens) -> Result<Function> {
@@ -116,7 +126,7 @@ fn parameters(tokens: &mut Tokens, function: &mut Function) -> Result<()> {
             return Err(Fault::invalid("a parameter is declared with .param"));
         }
         let name = tokens.name()?;
-        body::declare(function, 0, declaration.variable(name, tokens)?);
+        body::declare(function, 0, declaration.variable(name, tokens)?)?;
         if !tokens.eat(",") {
             return tokens.expect(")");
         }

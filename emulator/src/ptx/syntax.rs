@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::types::{Kind, Space, Type};
-use crate::float;
+use crate::{address, float};
 
 #[derive(Default)]
 pub(crate) struct Module {
@@ -27,6 +27,13 @@ pub(crate) struct Variable {
     /// Zero for an array of no stated length.
     pub bytes: usize,
     pub initial: Vec<Operand>,
+}
+
+impl Variable {
+    /// How far past an aligned address it is placed, so that an access which needs more alignment than it has fails.
+    pub(crate) fn skew(&self) -> usize {
+        self.alignment % address::MAX_SKEW
+    }
 }
 
 #[derive(Default)]
@@ -89,6 +96,20 @@ pub(crate) struct Statement {
     pub operands: Vec<Operand>,
 }
 
+impl Statement {
+    /// The operand that it sets, which comes first.
+    pub(crate) fn result(&self) -> Option<&Operand> {
+        let first = self.operands.first()?;
+        let has_none = match self.opcode.split('.').next()? {
+            "bar" | "barrier" => !self.opcode.contains(".red"),
+            "call" => !matches!(first, Operand::List(_)),
+            "bra" | "brx" | "nanosleep" => true,
+            _ => matches!(first, Operand::Address(_)),
+        };
+        (!has_none).then_some(first)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Operand {
     Literal(Literal),
@@ -131,9 +152,9 @@ impl Literal {
     pub(crate) fn bits(self, ty: Type) -> Option<u64> {
         match (self, ty.kind, ty.bits) {
             (Self::Integer(value), Kind::Predicate, _) => Some((value != 0).into()),
-            (Self::Integer(value), Kind::Float(float::F32 | float::F64), _) => (value == 0).then_some(0),
+            (Self::Integer(_), Kind::Float(_), _) | (.., 128) => None,
             (Self::Integer(value), ..) => Some(value),
-            (Self::Single(bits), Kind::Float(_) | Kind::Bits, 32) => Some(bits.into()),
+            (Self::Single(bits), Kind::Float(float::F32) | Kind::Bits, 32) if !ty.is_pair => Some(bits.into()),
             (Self::Single(bits), Kind::Float(float::F64), _) => Some(f64::from(f32::from_bits(bits)).to_bits()),
             (Self::Double(value), Kind::Float(float::F64) | Kind::Bits, 64) => Some(value.to_bits()),
             (Self::Double(value), Kind::Float(float::F32), 32) => Some(float::F32.nearest(value)),

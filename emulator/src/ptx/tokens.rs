@@ -142,8 +142,8 @@ fn token_length(text: &str) -> usize {
 fn read_literal(token: &str) -> Option<Literal> {
     let integer = |digits: &str, radix| u64::from_str_radix(digits.trim_end_matches('U'), radix).ok();
     Some(match token.as_bytes() {
-        [b'0', b'f' | b'F', ..] => Literal::Single(u32::from_str_radix(&token[2..], 16).ok()?),
-        [b'0', b'd' | b'D', ..] => Literal::Double(f64::from_bits(integer(&token[2..], 16)?)),
+        [b'0', b'f' | b'F', ..] if token.len() == 10 => Literal::Single(u32::from_str_radix(&token[2..], 16).ok()?),
+        [b'0', b'd' | b'D', ..] if token.len() == 18 => Literal::Double(f64::from_bits(integer(&token[2..], 16)?)),
         [b'0', b'x' | b'X', ..] => Literal::Integer(integer(&token[2..], 16)?),
         [b'0', b'b' | b'B', ..] => Literal::Integer(integer(&token[2..], 2)?),
         [b'0'..=b'9', ..] if token.contains(['.', 'e', 'E']) => Literal::Double(token.parse().ok()?),

@@ -23,6 +23,9 @@ impl Type {
     pub(crate) const PREDICATE: Self = Self::new(Kind::Predicate, 1);
     pub(crate) const B32: Self = Self::new(Kind::Bits, 32);
     pub(crate) const B64: Self = Self::new(Kind::Bits, 64);
+    /// No value has this type: the decoder makes two of 64 bits of it.
+    pub(crate) const B128: Self = Self::new(Kind::Bits, 128);
+    pub(crate) const U32: Self = Self::new(Kind::Unsigned, 32);
 
     pub(crate) const fn new(kind: Kind, bits: u32) -> Self {
         Self { kind, bits, is_pair: false }
@@ -48,6 +51,9 @@ impl Type {
     fn integer(name: &str) -> Option<Self> {
         let (kind, bits) = match name.split_at_checked(1)? {
             ("p", "red") => return Some(Self::PREDICATE),
+            ("b", "128") => return Some(Self::B128),
+            ("u", "16x2") => return Some(Self { kind: Kind::Unsigned, bits: 32, is_pair: true }),
+            ("s", "16x2") => return Some(Self { kind: Kind::Signed, bits: 32, is_pair: true }),
             ("b", bits) => (Kind::Bits, bits),
             ("u", bits) => (Kind::Unsigned, bits),
             ("s", bits) => (Kind::Signed, bits),
@@ -63,6 +69,18 @@ impl Type {
 
     pub(crate) fn format(self) -> Option<Format> {
         if let Kind::Float(format) = self.kind { Some(format) } else { None }
+    }
+
+    /// Whether a register of this type can be an operand of type `wanted`. Loads, stores and `cvt` take wider ones too.
+    pub(crate) fn serves_as(self, wanted: Self, may_be_wider: bool) -> bool {
+        let is_wider = may_be_wider && self.bits > wanted.bits && self != Self::B128;
+        let is_wide_enough = self.bits == wanted.bits || is_wider;
+        match (self.kind, wanted.kind) {
+            (Kind::Predicate, _) | (_, Kind::Predicate) => self == wanted,
+            (Kind::Bits, _) | (_, Kind::Bits) => is_wide_enough,
+            (Kind::Float(_), _) | (_, Kind::Float(_)) => self == wanted,
+            _ => is_wide_enough && self.is_pair == wanted.is_pair,
+        }
     }
 
     pub(crate) fn is_signed(self) -> bool {

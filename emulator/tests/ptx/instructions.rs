@@ -35,6 +35,12 @@ fn integers() {
         ("add.u32 %r1, -1, 3; div.u32 %r0, 9, %r1", 4),
         ("min.s32 %r0, -1, 1", u32::MAX),
         ("min.u32 %r0, -1, 1", 1),
+        ("max.relu.s32 %r0, -3, -2", 0),
+        ("min.relu.s32 %r0, 3, 2", 2),
+        ("mov.b32 %r1, 0xffff0005; mov.b32 %r2, 0xfffe0007; max.s16x2 %r0, %r1, %r2", 0xffff_0007),
+        ("mov.b32 %r1, 0xffff0005; mov.b32 %r2, 0x00010007; min.relu.s16x2 %r0, %r1, %r2", 5),
+        ("mov.b32 %r1, 0xffff0005; mov.b32 %r2, 0x00010007; min.u16x2 %r0, %r1, %r2", 0x1_0005),
+        ("mov.b32 %r1, 0x0001ffff; add.u16x2 %r0, %r1, %r1", 0x2_fffe),
         ("abs.s32 %r0, -5", 5),
         ("sad.s32 %r0, -3, 4, 10", 17),
         ("dp4a.s32.u32 %r0, 0x01ff0203, 0x0102ff04, 100", 100 + 1 - 2 + 510 + 12),
@@ -103,6 +109,9 @@ fn floats() {
         ("mul.ftz.f32 %r0, -1e-20, 1e-20", 0x8000_0000),
         ("add.sat.f32 %r0, 0f7FC00000, 0.5", 0),
         ("sub.f32 %r0, 0f7F800000, 0f7F800000", 0x7fff_ffff),
+        ("add.f64 %d0, 0d7FF8000000000123, 1.0; cvt.u32.u64 %r0, %d0", 0x123),
+        ("div.rz.f64 %d0, 1.0, 0d7FF8000000000123; cvt.u32.u64 %r0, %d0", 0x123),
+        ("rsqrt.approx.ftz.f64 %d0, -1.0; mov.b64 {_, %r0}, %d0", 0x7fff_ffff),
         ("min.f32 %r0, 0f7FC00000, 2.0", 2f32.to_bits()),
         ("min.NaN.f32 %r0, 0f7FC00000, 2.0", 0x7fff_ffff),
         ("min.f32 %r0, 0.0, -0.0", 0x8000_0000),
@@ -158,12 +167,55 @@ fn spaces_and_atomics() {
         (&after(2, "atom.shared.cas.b32 %r1, [s], 1, 5"), 2),
         (&after(1, "red.shared.min.s32 [s], -4"), negative(4)),
         (&after(0x3c00_4000, "mov.b32 %r1, 0x3c003c00; red.shared.add.noftz.f16x2 [s], %r1"), 0x4000_4200),
+        (&after(1, "cvta.shared.u64 %d0, s; red.add.f32 [%d0], 0f00000001"), 2),
         ("st.global.u32 [%y], 1; atom.global.add.f32 %r1, [%y], 0f00000001; ld.global.u32 %r0, [%y]", 0),
         (
             "L: .branchtargets A, B; brx.idx 1, L; A: mov.u32 %r0, 1; bra C; B: mov.u32 %r0, 2; C: add.u32 %r0, %r0, 0",
             2,
         ),
     ]);
+}
+
+#[test]
+fn registers_of_128_bits() {
+    let words = |code: &str| {
+        let body = format!(
+            ".reg .b128 %q<3>; ld.global.b128 %q0, [%x]; mov.b128 %q1, {{5, 6}}; {code}; st.global.b128 [%y], %q2;"
+        );
+        run(&body, [1, 1], &[1, 2, 3, 4], 4)
+    };
+    assert_eq!(words("mov.b128 %q2, %q1"), [5, 0, 6, 0]);
+    assert_eq!(words("mov.b128 {%d0, %d1}, %q0; mov.b128 %q2, {%d1, %d0}"), [3, 4, 1, 2]);
+    assert_eq!(words("mov.b128 {%r0, %r1, %r2, %r3}, %q0; mov.b128 %q2, {%r3, %r2, %r1, %r0}"), [4, 3, 2, 1]);
+    assert_eq!(words("atom.global.exch.b128 %q2, [%x], %q1"), [1, 2, 3, 4]);
+    let swap = "atom.global.cas.b128 %q2, [%x], %q0, %q1; ld.global.b128 %q2, [%x]";
+    assert_eq!(words(swap), [5, 0, 6, 0]);
+    assert_eq!(words(&format!("st.global.u32 [%x+12], 9; {swap}")), [1, 2, 3, 9]);
+}
+
+#[test]
+fn what_is_not_ptx_is_named_and_never_run() {
+    for code in [
+        "mul.wide.u64 %d0, %d1, %d2",
+        "add.b32 %r0, %r1, %r2",
+        "fma.f32 %r0, %r1, %r2, %r3",
+        "cvt.f16.f32 %h0, %r0",
+        "setp.lo.s32 %p0, %r0, %r1",
+        "add.u64 %d0, %d1, %r0",
+        "mul.wide.u32 %r0, %r1, %r2",
+        "add.u32 %r0, %tid.x, 1",
+        "selp.u32 %r0, 1, 0, %r1",
+        "ld.global.u32 %r0, [s]",
+        "cp.async.cg.shared.global [s], [%x], 4",
+        "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r0, %r1}, {%r2, %r3, %r4, %r5}, {%r6}, {%r0, %r1}",
+    ] {
+        let fault = try_run(&format!("ret; {code};"), [1, 1], &[], 1).unwrap_err();
+        let opcode = code.split(' ').next().unwrap();
+        assert!(fault.line == Some(PRELUDE_LINES + 1) && fault.detail.contains(&format!("`{opcode}`")), "{fault}");
+    }
+    for text in ["A: A: ret;", ".reg .b32 %t;", ".local .align 3 .b8 a[4];", "mov.f32 %r0, 0f3F80;"] {
+        assert_eq!(try_run(text, [1, 1], &[], 1).unwrap_err().kind, FaultKind::Invalid, "{text}");
+    }
 }
 
 #[test]
@@ -176,6 +228,7 @@ fn what_it_lacks_is_named_and_never_guessed() {
         ("mbarrier.init.shared.b64 [s], 1;", "mbarrier.init.shared.b64"),
         ("barrier.cluster.arrive;", "barrier.cluster.arrive"),
         ("mov.u32 %r0, %pm0;", "%pm0"),
+        ("mov.u32 %r0, %envreg3;", "%envreg3"),
         ("call malloc;", "malloc"),
     ] {
         let fault = try_run(&format!("ret; {code}"), [1, 1], &[], 1).unwrap_err();

@@ -1,4 +1,5 @@
 // Kernels that reach the emulator through NVIDIA's compiler and headers.
+#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 #include <mma.h>
@@ -57,4 +58,13 @@ extern "C" __global__ void product(const half* x, float* y) {
     load_matrix_sync(b, x + 32 * 16, 16);
     mma_sync(sum, a, b, sum);
     store_matrix_sync(y, sum, 32, mem_col_major);
+}
+
+// Each block takes over its neighbour's value, twice.
+extern "C" __global__ void pass_on(int* x, int* y) {
+    const auto grid = cooperative_groups::this_grid();
+    const unsigned own = grid.thread_rank(), next = (own + blockDim.x) % grid.size();
+    y[own] = x[next];
+    grid.sync();
+    x[own] = y[next];
 }

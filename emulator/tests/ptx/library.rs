@@ -1,4 +1,4 @@
-//! The kernels of `library.cu`: CUDA's math library, device functions, and `mma.h`.
+//! The kernels of `library.cu`: CUDA's math library, device functions, `mma.h` and cooperative groups.
 
 use bytemuck::{Pod, cast_slice_mut};
 use half::f16;
@@ -79,4 +79,19 @@ fn wmma() {
     let dot = |row: usize, column: usize| (0..16).map(|k| values[16 * row + k] * values[16 * (32 + column) + k]).sum();
     let expected: Vec<f32> = (0..256).map(|at| dot(at % 32, at / 32)).collect();
     assert_eq!(run::<f16, f32>("product", 32, &x, 256).unwrap(), expected);
+}
+
+#[test]
+fn a_whole_grid_meets_in_a_cooperative_launch_and_in_no_other() {
+    let mut x: Vec<i32> = (0..5 * 40).collect();
+    let mut pass_on = |shape: Shape| {
+        let arguments = &mut [Argument::Memory(cast_slice_mut(&mut x)), Argument::Output(&mut [0; 4 * 200])];
+        opdock_emulator::run(include_str!("library.ptx"), "pass_on", &shape, arguments).map_err(|fault| fault.kind)
+    };
+    let shape = Shape::new([5, 1, 1], [40, 1, 1]);
+    assert_eq!(pass_on(shape), Err(FaultKind::Trap));
+    // Each of these blocks needs a multiprocessor of its own.
+    assert_eq!(pass_on(Shape::new([200, 1, 1], [1; 3]).shared_bytes(200_000).cooperative()), Err(FaultKind::Invalid));
+    pass_on(shape.cooperative()).unwrap();
+    assert!(x.into_iter().eq((80..200).chain(0..80)));
 }

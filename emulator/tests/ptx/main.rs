@@ -9,6 +9,7 @@ mod library;
 mod matrices;
 mod threads;
 mod traffic;
+mod undefined;
 
 use opdock_emulator::{Argument, Fault, Shape, Traffic};
 

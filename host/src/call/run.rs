@@ -9,7 +9,7 @@ use crate::error::{Result, error};
 use crate::ffi::{Caller, Launcher, Services};
 use crate::isolate::{self, Remote};
 use crate::plugin::Binding;
-use crate::tensor::Shape;
+use crate::tensor::{Shape, Span};
 use crate::{Tensor, cuda, lock};
 
 impl Call<'_> {
@@ -36,19 +36,24 @@ impl Call<'_> {
         }
     }
 
-    /// The emulator is told the tensors, so that it can name them in a report and hold kernels to their bounds.
+    /// The emulator is told the tensors, so that it can name them in a report and keep kernels within them,
+    /// and off the inputs.
     #[inline(never)]
     fn launch_on_cuda(&self, operands: &Operands<'_>, launch: &dyn Fn() -> Result<()>) -> Result<()> {
         let Some(emulator) = cuda::emulator() else { return launch() };
-        let inputs = self.plan.inputs.iter().map(|place| format!("input `{}`", self.input_name(place)));
-        let outputs = self.plan.outputs.iter().map(|place| format!("output `{}`", self.output_name(place)));
+        let inputs =
+            self.plan.inputs.iter().map(|place| (format!("input `{}`", self.input_name(place)), place.mutated));
+        let outputs = self.plan.outputs.iter().map(|place| (format!("output `{}`", self.output_name(place)), true));
         let mut tensors = Vec::new();
-        for (name, operand) in inputs.chain(outputs).zip(operands.inputs.iter().chain(&operands.outputs)) {
+        for ((name, is_writable), operand) in inputs.chain(outputs).zip(operands.inputs.iter().chain(&operands.outputs))
+        {
             let Some(view) = operand.view() else { continue };
+            let mut add =
+                |name, span: Span| tensors.push(cuda::NamedSpan { name, bytes: span.start..span.end, is_writable });
             for indices in [view.rows(), view.columns()].iter().flatten() {
-                tensors.push((format!("the indices of {name}"), indices.span().start..indices.span().end));
+                add(format!("the indices of {name}"), indices.span());
             }
-            tensors.push((name, view.span().start..view.span().end));
+            add(name, view.span());
         }
         emulator.with_tensors(tensors, launch)
     }

@@ -16,7 +16,7 @@ pub(super) unsafe fn function<F: Copy>(lookup: Lookup, name: &str) -> Option<F> 
 
 pub(crate) struct Emulator {
     explain: unsafe extern "C" fn(*mut u8, usize),
-    name_tensor: unsafe extern "C" fn(*const c_char, u64, u64),
+    name_tensor: unsafe extern "C" fn(*const c_char, u64, u64, bool),
     forget_tensors: extern "C" fn(),
     take_traffic: unsafe extern "C" fn(*mut u8, usize, *mut [u64; 5]) -> bool,
 }
@@ -37,6 +37,13 @@ pub struct Traffic {
     pub distinct_sectors_written: u64,
     /// The further passes that accesses to shared memory took, because their lanes wanted different words of one bank.
     pub bank_conflicts: u64,
+}
+
+/// Memory that a call's kernels may use.
+pub(crate) struct NamedSpan {
+    pub name: String,
+    pub bytes: Range<usize>,
+    pub is_writable: bool,
 }
 
 fn text_in(buffer: &[u8]) -> String {
@@ -69,11 +76,11 @@ impl Emulator {
     }
 
     /// Runs `launch`, whose kernels are held to these addresses, and whose faults are told by these names.
-    pub(crate) fn with_tensors<T>(&self, tensors: Vec<(String, Range<usize>)>, launch: impl FnOnce() -> T) -> T {
-        for (name, bytes) in tensors {
+    pub(crate) fn with_tensors<T>(&self, tensors: Vec<NamedSpan>, launch: impl FnOnce() -> T) -> T {
+        for NamedSpan { name, bytes, is_writable } in tensors {
             let name = CString::new(name).unwrap_or_default();
             // SAFETY: it copies the name, and only compares the addresses.
-            unsafe { (self.name_tensor)(name.as_ptr(), bytes.start as u64, bytes.end as u64) };
+            unsafe { (self.name_tensor)(name.as_ptr(), bytes.start as u64, bytes.end as u64, is_writable) };
         }
         let outcome = launch();
         (self.forget_tensors)();

@@ -29,6 +29,7 @@ mod submission;
 #[cfg(feature = "emulator")]
 pub use driver::emulate;
 pub(crate) use driver::emulator;
+pub(crate) use emulator::NamedSpan;
 pub use emulator::Traffic;
 pub(crate) use gpu::Gpu;
 pub use gpu::{DeviceInfo, DriverInfo, driver, is_emulated, take_traffic};

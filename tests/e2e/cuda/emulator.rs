@@ -136,6 +136,65 @@ fn it_catches_an_unload_with_work_pending() {
 }
 
 #[test]
+fn it_catches_a_copy_past_pinned_memory_or_after_its_free() {
+    on_cuda(|| {
+        raw::enter(0);
+        let stream = raw::stream();
+        let source = raw::allocate(&[0.0; 4]);
+        let mut pinned = null_mut();
+        cu!(cuMemHostAlloc(&mut pinned, 8, 0));
+        assert_eq!(status!(cuMemcpyDtoHAsync_v2(pinned, source, 16, stream)), 1);
+        cu!(cuMemcpyDtoHAsync_v2(pinned, source, 8, stream));
+        // This waits only for the other device.
+        raw::enter(1);
+        cu!(cuMemFreeHost(pinned));
+        assert_eq!(status!(cuStreamSynchronize(stream)), ILLEGAL_ADDRESS);
+    });
+}
+
+#[test]
+fn it_refuses_a_fat_binary_a_misaligned_fill_and_a_false_context() {
+    on_cuda(|| {
+        let context = raw::enter(0);
+        let mut module = null_mut();
+        assert_eq!(status!(cuModuleLoadData(&mut module, [0xba55_ed50u32, 0].as_ptr().cast())), 209);
+        assert_eq!(status!(cuMemsetD32Async(raw::allocate(&[0.0; 2]) + 2, 0, 1, null_mut())), 1);
+        assert_eq!(status!(cuCtxSetCurrent(std::ptr::without_provenance_mut(8))), 201);
+        assert_eq!(raw::current_context(), context);
+    });
+}
+
+#[test]
+fn work_stays_ordered_when_its_stream_is_destroyed() {
+    on_cuda(|| {
+        let module = load();
+        let [x, y] = [7.0, 0.0].map(|value| raw::allocate(&[value]));
+        let mut blocking = null_mut();
+        cu!(cuStreamCreate(&mut blocking, 0));
+        launch(module, c"slow_copy", 1, blocking, &[x, y, 1, 0]);
+        cu!(cuStreamDestroy_v2(blocking));
+        assert_eq!(raw::read(null_mut(), y, 1), [7.0]);
+    });
+}
+
+#[test]
+fn a_wait_for_the_device_covers_work_that_a_full_queue_has_run() {
+    on_cuda(|| {
+        let module = load();
+        let [owner, busy, user] = [(); 3].map(|()| raw::stream());
+        let other = raw::allocate(&[0.0]);
+        let mut memory = 0;
+        cu!(cuMemAllocAsync(&mut memory, 4, owner));
+        for _ in 0..5000 {
+            cu!(cuMemsetD8Async(other, 0, 1, busy));
+        }
+        cu!(cuCtxSynchronize());
+        launch(module, c"write_at", 1, user, &[memory, 0]);
+        cu!(cuStreamSynchronize(user));
+    });
+}
+
+#[test]
 fn it_catches_an_allocation_during_a_capture() {
     on_cuda(|| {
         let (stream, mut memory, mut graph) = (raw::lent_stream().as_raw().cast(), 0, null_mut());

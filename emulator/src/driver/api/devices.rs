@@ -65,8 +65,9 @@ functions! {
     }
 
     fn cuCtxSetCurrent(context: Handle) |_| {
+        let device = (context != 0).then(|| Device::of_context(context)).transpose()?;
         Device::pop();
-        if context == 0 { Ok(()) } else { Device::of_context(context)?.push() }
+        device.map_or(Ok(()), Device::push)
     }
 
     /// A green context has all of its device here, and can only make streams.

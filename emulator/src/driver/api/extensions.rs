@@ -24,8 +24,8 @@ pub unsafe extern "C" fn emulated_cuda_explain(text: *mut c_void, size: usize) {
 }
 
 /// Tells of one tensor that this thread's launches may use.
-pub unsafe extern "C" fn emulated_cuda_name_tensor(name: Text, start: u64, end: u64) {
-    let tensor = Tensor { name: name.read().unwrap_or_default(), bytes: start..end };
+pub unsafe extern "C" fn emulated_cuda_name_tensor(name: Text, start: u64, end: u64, is_writable: bool) {
+    let tensor = Tensor { name: name.read().unwrap_or_default(), bytes: start..end, is_writable };
     _ = NAMED_TENSORS.try_with(|tensors| tensors.borrow_mut().push(tensor));
 }
 

@@ -19,6 +19,10 @@ unsafe fn host(start: *const c_void, bytes: usize) -> Side {
 
 fn fill(driver: &mut Driver, to: u64, pattern: &[u8], count: usize, stream: Handle) -> Result<()> {
     let bytes = count.checked_mul(pattern.len()).ok_or(INVALID_VALUE)?;
+    if bytes == 0 {
+        return driver.stream(stream).map(drop);
+    }
+    require(to.is_multiple_of(pattern.len() as u64), INVALID_VALUE)?;
     driver.heap.require_range(to, bytes)?;
     driver.submit(stream, Work::Fill { to, pattern: pattern.into(), bytes }).map(drop)
 }

@@ -134,7 +134,7 @@ functions! {
         extra: Arguments,
     ) |driver| {
         let shape = Shape::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z]).shared_bytes(shared_bytes);
-        let request = Request { stream, shape, is_cooperative: false, tensors: named_tensors() };
+        let request = Request { stream, shape, tensors: named_tensors() };
         require(extra.is_null(), NOT_SUPPORTED)?;
         // SAFETY: the caller gives the kernel's arguments.
         unsafe { launch(driver, function, request, arguments) }
@@ -144,12 +144,12 @@ functions! {
         let config = config.ok_or(INVALID_VALUE)?;
         require(extra.is_null(), NOT_SUPPORTED)?;
         let shape = Shape::new(config.blocks, config.threads).shared_bytes(config.shared_bytes);
-        let mut request = Request { stream: config.stream, shape, is_cooperative: false, tensors: named_tensors() };
+        let mut request = Request { stream: config.stream, shape, tensors: named_tensors() };
         // SAFETY: the caller gives that many attributes, each with the words that its id needs, and the arguments.
         unsafe {
             for LaunchAttribute { id, value, .. } in items(config.attributes, config.attribute_count as usize)? {
                 match id {
-                    2 => request.is_cooperative = value[0].assume_init() != 0,
+                    2 => request.shape.is_cooperative = value[0].assume_init() != 0,
                     4 => request.shape.cluster = Some([0, 1, 2].map(|axis| value[axis].assume_init())),
                     // Scheduling, priorities and caches change no result where one launch runs at a time.
                     0 | 1 | 3 | 5 | 6 | 8..=10 | 14 => {}

@@ -22,7 +22,7 @@ functions! {
         stream.set(driver.create_stream(*driver.green_contexts.get(green)?, Kind::NonBlocking, Some(green)))
     }
 
-    fn cuStreamDestroy_v2(stream: Handle) |driver| { driver.streams.remove(stream).map(drop) }
+    fn cuStreamDestroy_v2(stream: Handle) |driver| { driver.destroy_stream(stream) }
     fn cuStreamGetId(stream: Handle, id: Out<u64>) |driver| { id.set(driver.stream(stream)?.id as u64) }
     fn cuStreamQuery(stream: Handle) |driver| { driver.wait_for_stream(stream, true) }
     fn cuStreamSynchronize(stream: Handle) |driver| { driver.wait_for_stream(stream, false) }
