@@ -57,6 +57,13 @@ def test_outputs_that_go_round_the_cache(formulas, name):
     assert_like_torch(formulas, name, arguments(name, (1025, 4096), torch.float32))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1024, 4099), torch.float32), ((8200, 1024), torch.bfloat16), ((2048, 4099), torch.float16)]
+)
+def test_odd_and_narrow_rows_that_go_round_the_cache(formulas, shape, dtype):
+    assert_like_torch(formulas, "softmax", arguments("softmax", shape, dtype))
+
+
 @pytest.mark.parametrize("name", REFERENCES)
 def test_strided_inputs_are_read_where_they_lie(formulas, name):
     layouts = [

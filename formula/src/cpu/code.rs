@@ -1,5 +1,6 @@
-//! Turns a program into steps, each a SIMD loop over buffers that stay in the L1 cache.
+//! Turns a program into steps, each a SIMD loop over buffers that stay in the cache.
 
+use super::loops::converts;
 use crate::graph::{Id, Level, Op, needed};
 use crate::program::{Program, Variant};
 
@@ -63,16 +64,23 @@ pub struct Sum {
     pub pass: usize,
 }
 
+/// An argument that the loops can use where it lies, if that has no gaps: an input that varies along a row, or an output whose
+/// value is computed only to be stored.
+#[derive(Clone, Copy)]
+pub struct Direct {
+    pub position: usize,
+    pub slot: Slot,
+    /// All those loops can convert a 16-bit dtype.
+    pub is_converted: bool,
+}
+
 pub struct Code {
     pub homes: Vec<Home>,
     /// For each pass and for after the last, the steps on rows' values that come before it.
     pub stages: Vec<Vec<Step>>,
     /// The steps for each chunk of each pass.
     pub passes: Vec<Vec<Step>>,
-    /// The position and slot of each input that varies along a row.
-    pub wide_inputs: Vec<(usize, Slot)>,
-    /// The same for each output whose value is computed only to be stored.
-    pub final_outputs: Vec<(usize, Slot)>,
+    pub directs: Vec<Direct>,
     pub sums: Vec<Sum>,
     /// How many buffers the homes that are chunks share.
     pub buffers: usize,
@@ -85,8 +93,7 @@ impl Code {
             homes: program.nodes.iter().map(|_| Home::PerRow).collect(),
             stages: (0..=program.passes).map(|_| Vec::new()).collect(),
             passes: Vec::new(),
-            wide_inputs: Vec::new(),
-            final_outputs: Vec::new(),
+            directs: Vec::new(),
             sums: Vec::new(),
             buffers: 0,
         };
@@ -116,12 +123,11 @@ impl Builder<'_> {
         self.code.homes.len() - 1
     }
 
-    /// Deals with a node that is computed outside the passes, and notes the inputs.
+    /// Deals with a node that is computed outside the passes.
     fn place(&mut self, id: Id) {
         let node = &self.program.nodes[id];
         let step = match node.op {
             Op::Number(_) | Op::Width => return self.code.homes[id] = Home::Number(node.number()),
-            Op::Input(position) if node.level == Level::Element => return self.code.wide_inputs.push((position, id)),
             _ if node.level == Level::Element => return,
             Op::Input(position) => Step::Load { position, to: id },
             op => match self.program.reductions.binary_search(&id) {
@@ -144,9 +150,9 @@ impl Builder<'_> {
             new.iter().for_each(|&id| is_done[id] = !split);
             computed.push(new);
         }
-        for &(position, slot) in &self.code.wide_inputs {
-            if self.variant.steady.has(position) {
-                self.code.homes[slot] = Home::Tile;
+        for (id, node) in program.nodes.iter().enumerate() {
+            if program.is_wide(id) && node.input().is_some_and(|position| self.variant.steady.has(position)) {
+                self.code.homes[id] = Home::Tile;
             }
         }
         for (pass, ids) in computed.iter().enumerate() {
@@ -154,7 +160,7 @@ impl Builder<'_> {
             self.code.passes.push(steps);
         }
         self.assign_buffers();
-        self.find_final_outputs();
+        self.find_directs();
     }
 
     fn steps_of(&mut self, pass: usize, ids: &[Id]) -> Vec<Step> {
@@ -220,16 +226,20 @@ impl Builder<'_> {
         self.code.buffers = busy_until.len();
     }
 
-    fn find_final_outputs(&mut self) {
+    fn find_directs(&mut self) {
         let steps = || self.code.passes.iter().flatten();
-        for step in steps() {
-            if let Step::Store { from, position } = *step
-                && !matches!(self.program.nodes[from].op, Op::Input(_))
-                && steps().flat_map(Step::reads).filter(|&&slot| slot == from).count() == 1
-            {
-                self.code.final_outputs.push((position, from));
+        let readers = |slot: Slot| steps().filter(move |step| step.reads().contains(&slot));
+        let mut directs = Vec::new();
+        for (slot, node) in self.program.nodes.iter().enumerate().filter(|&(id, _)| self.program.is_wide(id)) {
+            if let Some(position) = node.input() {
+                let step_converts =
+                    |step: &Step| matches!(*step, Step::Apply { op, .. } | Step::Reduce { op, .. } if converts(op));
+                directs.push(Direct { position, slot, is_converted: readers(slot).all(step_converts) });
+            } else if let [&Step::Store { position, .. }] = readers(slot).collect::<Vec<_>>()[..] {
+                directs.push(Direct { position, slot, is_converted: converts(node.op) });
             }
         }
+        self.code.directs = directs;
     }
 }
 
@@ -247,7 +257,6 @@ impl Step {
     /// Roughly, in additions.
     pub fn cost(&self) -> usize {
         match self {
-            Self::Load { .. } => 0,
             Self::Apply { op: Op::Div | Op::Sqrt | Op::Rsqrt, .. } => 3,
             Self::Apply { op: Op::Exp | Op::SubExp | Op::Sigmoid | Op::Gate, .. } => 6,
             Self::Apply { op: Op::Log | Op::Tanh | Op::Erf | Op::Sin | Op::Cos, .. } => 12,

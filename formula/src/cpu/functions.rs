@@ -39,6 +39,11 @@ impl Lane for f64 {
     const LARGEST_ANGLE: f64 = 1_048_576.0;
 }
 
+#[inline(always)]
+pub fn sigmoid<S: Simd, W: Lane>(simd: S, x: Vector<W, S>) -> Vector<W, S> {
+    W::splat(simd, 1.0) / (exp(-x) + W::ONE)
+}
+
 /// With `x = 2^e m` and `m` near 1, it is `e ln 2 + 2 atanh(s)` for `s = (m - 1) / (m + 1)`.
 #[inline(always)]
 pub fn log<S: Simd, W: Lane>(simd: S, x: Vector<W, S>) -> Vector<W, S> {

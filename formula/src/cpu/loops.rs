@@ -1,103 +1,162 @@
-//! The SIMD loop of each op. They exist once for f32 and once for f64, whatever the formula and the tensors' dtype.
+//! The SIMD loop of each op. They exist once for f32 and once for f64, whatever the formula.
+//!
+//! The commonest exist for each 16-bit dtype too, and read and write its tensors where they lie. A loop of its own for each
+//! conversion would take longer than a cheap op does.
 
-use opdock_sdk::Real;
+use std::cell::Cell;
+use std::slice;
+
+use opdock_sdk::{Float, Real};
 use opdock_simd::Inputs;
 use opdock_simd::prelude::*;
-use opdock_simd::raw::{prefetch_line, stream};
+use opdock_simd::raw::stream;
 
-use super::functions::{Lane, by_lane, erf, log, wave};
+use super::functions::{Lane, by_lane, erf, log, sigmoid, wave};
+use super::prefetch::Cursor;
 use crate::graph::Op;
 
-/// Where a loop reads one operand.
+/// Where a loop reads or writes one value.
 #[derive(Clone, Copy)]
-pub struct Operand<W> {
-    pub next: *const W,
-    /// The number of lanes, or 0 to read one vector again and again.
+pub struct Operand {
+    pub next: *mut u8,
+    /// The bytes from one vector to the next, or 0 to read one again and again.
     pub step: usize,
+    /// The further bytes from one row to the next.
+    pub skip: usize,
+    /// It has the tensors' 16-bit dtype, and not the type of the lanes.
+    pub is_narrow: bool,
 }
 
-impl<W: Lane> Operand<W> {
-    /// # Safety
-    /// There must be a whole vector at `next`.
+impl Operand {
     #[inline(always)]
-    unsafe fn read<S: Simd>(&mut self, simd: S) -> Vector<W, S> {
+    fn holds<T: VectorFloat>(&self) -> bool {
+        size_of::<T>() < size_of::<T::Lane>() && self.is_narrow
+    }
+
+    /// # Safety
+    /// There must be a whole vector at `next`, of `T` if it is narrow.
+    #[inline(always)]
+    unsafe fn read<S: Simd, T: VectorFloat>(&mut self, simd: S) -> Vector<T, S> {
+        let from = self.next;
+        self.next = from.wrapping_add(self.step);
         // SAFETY: the caller vouches for it, and a block is aligned as its elements are.
-        let block = unsafe { self.next.cast::<W::Block>().read() };
-        self.next = self.next.wrapping_add(self.step);
-        W::unpack(simd, block)
-    }
-}
-
-/// Where a loop writes `count` elements, and as many more as fill the last vector.
-#[derive(Clone, Copy)]
-pub struct Target<W> {
-    pub next: *mut W,
-    pub count: usize,
-    pub streams: bool,
-}
-
-/// The loops of `exp`, which leave the memory idle, prefetch from `ahead` on. That may be any address.
-///
-/// # Safety
-/// `to` and the operands that `op` has must be valid for all its vectors. It may be one of them. If it streams, it must be as
-/// [`stream`] asks.
-pub unsafe fn apply<W: Lane>(op: Op, operands: &[Operand<W>; 3], to: &Target<W>, ahead: &Operand<u8>) {
-    macro_rules! each {
-        (|$simd:ident, $($operand:ident),+| $value:expr $(, prefetching $ahead:ident)?) => {
-            vectorize!($simd => {
-                let [$(mut $operand,)+ ..] = *operands;
-                let Target { mut next, count, streams } = *to;
-                $(let mut $ahead = *$ahead;)?
-                let end = next.wrapping_add(count);
-                while next < end {
-                    $(
-                        prefetch_line($ahead.next);
-                        $ahead.next = $ahead.next.wrapping_add($ahead.step);
-                    )?
-                    // SAFETY: the caller vouches for every vector that starts before `count`.
-                    $(let $operand = unsafe { $operand.read($simd) };)+
-                    let block = W::pack($simd, $value);
-                    let to = next.cast::<W::Block>();
-                    // SAFETY: as above.
-                    unsafe { if streams { stream::<_, W>($simd, block, to) } else { to.write(block) } }
-                    next = next.wrapping_add(W::LANES);
-                }
-            })
-        };
-    }
-    match op {
-        Op::Copy => each!(|simd, a| a),
-        Op::Neg => each!(|simd, a| -a),
-        Op::Abs => each!(|simd, a| a.abs()),
-        Op::Exp => each!(|simd, a| exp(a), prefetching ahead),
-        Op::Log => each!(|simd, a| log::<_, W>(simd, a)),
-        Op::Sqrt => each!(|simd, a| a.sqrt()),
-        Op::Rsqrt => each!(|simd, a| W::splat(simd, 1.0) / a.sqrt()),
-        Op::Tanh => each!(|simd, a| tanh(a)),
-        Op::Erf => each!(|simd, a| erf::<_, W>(simd, a)),
-        Op::Sigmoid => each!(|simd, a| W::splat(simd, 1.0) / (exp(-a) + W::ONE)),
-        Op::Sin => each!(|simd, a| wave::<_, W, false>(simd, a)),
-        Op::Cos => each!(|simd, a| wave::<_, W, true>(simd, a)),
-        Op::Add => each!(|simd, a, b| a + b),
-        Op::Sub => each!(|simd, a, b| a - b),
-        Op::Mul => each!(|simd, a, b| a * b),
-        Op::Div => each!(|simd, a, b| a / b),
-        Op::Pow => each!(|simd, a, b| by_lane::<_, W>(a, b, Real::powf)),
-        Op::Min => each!(|simd, a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
-        Op::Max => each!(|simd, a, b| (a.simd_gt(b) | a.is_nan()).select(a, b)),
-        Op::Less => each!(|simd, a, b| a.simd_lt(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
-        Op::LessOrEqual => each!(|simd, a, b| a.simd_le(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
-        Op::Equal => each!(|simd, a, b| a.simd_eq(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
-        Op::Select => each!(|simd, a, b, c| a.simd_eq(W::ZERO).select(c, b)),
-        Op::MulAdd => each!(|simd, a, b, c| a.mul_add(b, c)),
-        Op::MulMul => each!(|simd, a, b, c| a * b * c),
-        Op::AddMul => each!(|simd, a, b, c| (a + b) * c),
-        Op::SubMul => each!(|simd, a, b, c| (a - b) * c),
-        Op::Gate => each!(|simd, a, b, c| W::splat(simd, 1.0) / (exp(-a) + W::ONE) * b * c),
-        Op::SubExp => each!(|simd, a, b| exp(a - b), prefetching ahead),
-        Op::Input(_) | Op::Number(_) | Op::Width | Op::Sum | Op::Mean | Op::RowMax | Op::Dot => {
-            unreachable!("{op:?} is no elementwise op")
+        unsafe {
+            if self.holds::<T>() {
+                T::unpack(simd, from.cast::<T::Block>().read())
+            } else {
+                T::Lane::unpack(simd, from.cast::<<T::Lane as VectorFloat>::Block>().read())
+            }
         }
+    }
+
+    /// # Safety
+    /// There must be room for a whole vector at `next`, of `T` if it is narrow. If it `streams`, it must be as [`stream`] asks.
+    #[inline(always)]
+    unsafe fn write<S: Simd, T: VectorFloat>(&mut self, simd: S, vector: Vector<T, S>, streams: bool) {
+        let to = self.next;
+        self.next = to.wrapping_add(self.step);
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            if self.holds::<T>() {
+                put::<S, T>(simd, vector, to.cast(), streams);
+            } else {
+                put::<S, T::Lane>(simd, vector, to.cast(), streams);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// There must be room for a whole vector at `to`. If it `streams`, that must be as [`stream`] asks.
+#[inline(always)]
+pub unsafe fn put<S: Simd, T: VectorFloat>(simd: S, vector: Vector<T, S>, to: *mut T, streams: bool) {
+    let block = T::pack(simd, vector);
+    // SAFETY: the caller vouches for it, and a block is aligned as its elements are.
+    unsafe { if streams { stream::<S, T>(simd, block, to.cast()) } else { to.cast::<T::Block>().write(block) } }
+}
+
+/// One run of an elementwise op.
+pub struct Loop {
+    /// An op that has fewer ignores the others.
+    pub operands: [Operand; 3],
+    /// It may be one of the operands.
+    pub result: Operand,
+    pub streams: bool,
+    pub rows: usize,
+    /// In each row.
+    pub vectors: usize,
+    pub ahead: Cursor,
+}
+
+macro_rules! each {
+    ($run:ident, $dtype:ty, |$simd:ident, $($operand:ident),+| $value:expr) => {
+        vectorize!($simd => {
+            let Loop { operands: [$(mut $operand,)+ ..], mut result, streams, rows, vectors, mut ahead } = *$run;
+            for _ in 0..rows {
+                for _ in 0..vectors {
+                    ahead = ahead.fetch();
+                    // SAFETY: the function's caller vouches for every vector of the loop.
+                    $(let $operand = unsafe { $operand.read::<_, $dtype>($simd) };)+
+                    let value = $value;
+                    // SAFETY: as above.
+                    unsafe { result.write::<_, $dtype>($simd, value, streams) };
+                }
+                $($operand.next = $operand.next.wrapping_add($operand.skip);)+
+            }
+        })
+    };
+}
+
+/// Whether the operands and the result of an op may be narrow.
+pub fn converts(op: Op) -> bool {
+    op.reduces()
+        || matches!(op, Op::Add | Op::Sub | Op::Mul | Op::MulAdd | Op::MulMul | Op::AddMul | Op::SubMul | Op::SubExp)
+}
+
+/// # Safety
+/// The result and the operands that `op` has must be valid for all vectors of the loop, as [`Operand::read`] and
+/// [`Operand::write`] ask. Only those of an op that [`converts`] may be narrow.
+pub unsafe fn apply<T: VectorFloat<Lane: Lane>>(op: Op, run: &Loop) {
+    match op {
+        Op::Add => each!(run, T, |simd, a, b| a + b),
+        Op::Sub => each!(run, T, |simd, a, b| a - b),
+        Op::Mul => each!(run, T, |simd, a, b| a * b),
+        Op::MulAdd => each!(run, T, |simd, a, b, c| a.mul_add(b, c)),
+        Op::MulMul => each!(run, T, |simd, a, b, c| a * b * c),
+        Op::AddMul => each!(run, T, |simd, a, b, c| (a + b) * c),
+        Op::SubMul => each!(run, T, |simd, a, b, c| (a - b) * c),
+        Op::SubExp => each!(run, T, |simd, a, b| exp(a - b)),
+        // SAFETY: the caller vouches for the loop.
+        _ => unsafe { apply_to_lanes::<T::Lane>(op, run) },
+    }
+}
+
+/// # Safety
+/// As for [`apply`], and nothing may be narrow.
+unsafe fn apply_to_lanes<W: Lane>(op: Op, run: &Loop) {
+    match op {
+        Op::Copy => each!(run, W, |simd, a| a),
+        Op::Neg => each!(run, W, |simd, a| -a),
+        Op::Abs => each!(run, W, |simd, a| a.abs()),
+        Op::Exp => each!(run, W, |simd, a| exp(a)),
+        Op::Log => each!(run, W, |simd, a| log::<_, W>(simd, a)),
+        Op::Sqrt => each!(run, W, |simd, a| a.sqrt()),
+        Op::Rsqrt => each!(run, W, |simd, a| W::splat(simd, 1.0) / a.sqrt()),
+        Op::Tanh => each!(run, W, |simd, a| tanh(a)),
+        Op::Erf => each!(run, W, |simd, a| erf::<_, W>(simd, a)),
+        Op::Sigmoid => each!(run, W, |simd, a| sigmoid::<_, W>(simd, a)),
+        Op::Gate => each!(run, W, |simd, a, b, c| sigmoid::<_, W>(simd, a) * b * c),
+        Op::Sin => each!(run, W, |simd, a| wave::<_, W, false>(simd, a)),
+        Op::Cos => each!(run, W, |simd, a| wave::<_, W, true>(simd, a)),
+        Op::Div => each!(run, W, |simd, a, b| a / b),
+        Op::Pow => each!(run, W, |simd, a, b| by_lane::<_, W>(a, b, Real::powf)),
+        Op::Min => each!(run, W, |simd, a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
+        Op::Max => each!(run, W, |simd, a, b| (a.simd_gt(b) | a.is_nan()).select(a, b)),
+        Op::Less => each!(run, W, |simd, a, b| a.simd_lt(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
+        Op::LessOrEqual => each!(run, W, |simd, a, b| a.simd_le(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
+        Op::Equal => each!(run, W, |simd, a, b| a.simd_eq(b).select(W::splat(simd, 1.0), W::splat(simd, 0.0))),
+        Op::Select => each!(run, W, |simd, a, b, c| a.simd_eq(W::ZERO).select(c, b)),
+        _ => unreachable!("{op:?} is no elementwise op"),
     }
 }
 
@@ -109,29 +168,61 @@ pub fn combine(op: Op, a: f64, b: f64) -> f64 {
     }
 }
 
-/// Joins each row of `a` to its total. Only `Dot` reads `b`.
-pub fn reduce<W: Lane>(op: Op, a: &[W], b: &[W], width: usize, totals: &mut [f64]) {
-    let rows = a.chunks(width).zip(totals);
-    match op {
-        Op::RowMax => vectorize!(simd => for (row, total) in rows {
-            *total = combine(op, *total, largest(simd, row));
-        }),
-        Op::Dot => vectorize!(simd => for ((a, total), b) in rows.zip(b.chunks(width)) {
-            *total += sum(simd, (a, b), |(a, b)| a * b);
-        }),
-        _ => vectorize!(simd => for (row, total) in rows {
-            *total += sum(simd, row, |a| a);
-        }),
+/// One run of a reduction, over rows of `width` elements.
+pub struct Reduction {
+    /// Only `Dot` reads the second.
+    pub operands: [Operand; 2],
+    pub width: usize,
+    /// Only `Dot` prefetches.
+    pub ahead: Cursor,
+}
+
+/// Joins each row to its total.
+///
+/// # Safety
+/// Each operand must have a row for each total, of `T` if it is narrow, which nothing writes meanwhile.
+pub unsafe fn reduce<T: VectorFloat<Lane: Lane>>(op: Op, run: &Reduction, totals: &mut [f64]) {
+    let [a, b] = run.operands;
+    let count = run.width * totals.len();
+    // SAFETY: the caller vouches for an operand that is narrow.
+    let narrow = |operand: Operand| unsafe { slice::from_raw_parts(operand.next.cast::<T>(), count) };
+    // SAFETY: and for one that is not.
+    let wide = |operand: Operand| unsafe { slice::from_raw_parts(operand.next.cast::<T::Lane>(), count) };
+    match (op, a.holds::<T>(), b.holds::<T>()) {
+        (Op::Dot, true, true) => dot_rows(narrow(a), narrow(b), run, totals),
+        (Op::Dot, true, false) => dot_rows(narrow(a), wide(b), run, totals),
+        (Op::Dot, false, true) => dot_rows(narrow(b), wide(a), run, totals),
+        (Op::Dot, false, false) => dot_rows(wide(a), wide(b), run, totals),
+        (_, true, _) => reduce_rows(op, narrow(a), run.width, totals),
+        (_, false, _) => reduce_rows(op, wide(a), run.width, totals),
     }
+}
+
+fn dot_rows<A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(a: &[A], b: &[B], run: &Reduction, totals: &mut [f64]) {
+    vectorize!(simd => {
+        let ahead = Cell::new(run.ahead);
+        for (row, total) in a.chunks(run.width).zip(b.chunks(run.width)).zip(totals) {
+            *total += sum(simd, row, |(a, b)| {
+                ahead.set(ahead.get().fetch());
+                a * b
+            });
+        }
+    });
+}
+
+fn reduce_rows<T: VectorFloat>(op: Op, values: &[T], width: usize, totals: &mut [f64]) {
+    vectorize!(simd => for (row, total) in values.chunks(width).zip(totals) {
+        *total = combine(op, *total, if op == Op::RowMax { largest(simd, row) } else { sum(simd, row, |a| a) });
+    });
 }
 
 /// NaN if any value is. There must be a value.
 #[inline(always)]
-fn largest<S: Simd, W: Lane>(simd: S, values: &[W]) -> f64 {
+fn largest<S: Simd, T: VectorFloat>(simd: S, values: &[T]) -> f64 {
     // An element that is seen twice changes nothing, so the end needs no mask.
     let mut maxima = values.load_end(simd);
     let mut has_nan = maxima.is_nan();
-    for block in values.chunks_exact(W::LANES) {
+    for block in values.chunks_exact(T::LANES) {
         let vector = block.load_end(simd);
         maxima = maxima.max(vector);
         has_nan |= vector.is_nan();

@@ -1,4 +1,4 @@
-//! Runs the steps of a [`Code`] on one tile after another.
+//! Runs the steps of a formula's code on one tile after another.
 //!
 //! A tile is a few short rows, or one row, or a segment of a very long one. A pass goes through it in chunks. Every buffer
 //! has room for the largest chunk or tile and a vector more, which is the reason for most `unsafe` below.
@@ -9,31 +9,13 @@ use std::slice;
 use opdock_sdk::prelude::*;
 use opdock_simd::raw::PIECE;
 
-use super::code::{Code, Home, Slot, Step};
+use super::code::{Direct, Home, Slot, Step};
 use super::functions::Lane;
-use super::loops::{self, Operand, Target};
-use super::transfer::{Patch, Transfer};
-use crate::call::Call;
-use crate::program::Program;
-use crate::sweep::{Sweep, offset};
-
-/// What all the tasks of a sweep share.
-pub struct Work<'a, W> {
-    pub call: &'a Call<'a>,
-    pub sweep: &'a Sweep,
-    pub program: &'a Program,
-    pub code: &'a Code,
-    pub transfer: Transfer<W>,
-    /// The most elements in a chunk, which is a whole number of vectors.
-    pub chunk: usize,
-    /// The most that a tile has. If it can have several rows, they fit one chunk.
-    pub tile_rows: usize,
-    pub tile_columns: usize,
-    /// The tensors are too large to stay in the cache.
-    pub streams: bool,
-    /// The input whose next tile is fetched from memory while this one's exponentials are computed.
-    pub prefetched: Option<usize>,
-}
+use super::loops::{self, Loop, Operand, Reduction};
+use super::prefetch::{Cursor, Share};
+use super::transfer::Patch;
+use super::work::Work;
+use crate::sweep::offset;
 
 /// Rows that follow each other along the sweep's innermost axis.
 #[derive(Clone)]
@@ -41,22 +23,38 @@ pub struct Tile {
     pub group: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+    /// How many rows follow those along that axis.
+    pub rows_after: usize,
 }
 
 /// Where a slot's values are.
 #[derive(Clone, Copy)]
-struct Buffer<W> {
-    start: *mut W,
-    step: usize,
-    /// It has the whole tile, and not just the current chunk.
-    is_whole: bool,
+struct Buffer {
+    first: Operand,
+    /// The bytes of an element if it has the whole tile, and 0 if it has just the current chunk.
+    stride: usize,
     /// What is written to it goes round the cache.
     streams: bool,
 }
 
-impl<W> Buffer<W> {
-    fn at(self, column: usize) -> *mut W {
-        self.start.wrapping_add(if self.is_whole { column } else { 0 })
+impl Buffer {
+    /// An argument's part of a tile, if the loops can use it where it lies.
+    #[inline(always)]
+    fn in_place<W: Lane>(work: &Work<W>, direct: Direct, patch: &Patch, rows_after: usize) -> Option<Self> {
+        let size = work.routines.size;
+        let is_narrow = size < size_of::<W>();
+        let is_input = direct.position < work.call.inputs;
+        // The loops work on whole vectors. The last may reach past the patch only to read the rows that follow it.
+        let has_more = is_input && patch.row_stride == patch.columns as isize && rows_after * patch.columns >= W::LANES;
+        let has_vectors = has_more || (patch.rows * patch.columns).is_multiple_of(W::LANES);
+        let fits = has_vectors && patch.is_contiguous() && (direct.is_converted || !is_narrow);
+        let streams = work.streams && patch.address.addr().is_multiple_of(PIECE);
+        let first = Operand { next: patch.address, step: W::LANES * size, skip: 0, is_narrow };
+        fits.then_some(Self { first, stride: size, streams })
+    }
+
+    fn at(&self, column: usize) -> Operand {
+        Operand { next: self.first.next.wrapping_add(column * self.stride), ..self.first }
     }
 }
 
@@ -66,6 +64,16 @@ struct Chunk {
     rows: usize,
     start: usize,
     columns: usize,
+    /// The rows of its loops, and the vectors in each.
+    loop_rows: usize,
+    vectors: usize,
+}
+
+impl Chunk {
+    fn new<W: Lane>(rows: usize, start: usize, columns: usize, by_rows: bool) -> Self {
+        let (loop_rows, length) = if by_rows { (rows, columns) } else { (1, rows * columns) };
+        Self { rows, start, columns, loop_rows, vectors: length.div_ceil(W::LANES) }
+    }
 }
 
 struct Argument {
@@ -89,9 +97,9 @@ impl Argument {
 pub struct Machine<'a, W> {
     work: &'a Work<'a, W>,
     _memory: Vec<W>,
-    homes: Vec<Buffer<W>>,
-    /// The same, but a tensor that needs no conversion is read or written where it lies.
-    sources: Vec<Buffer<W>>,
+    homes: Vec<Buffer>,
+    /// The same, but with the tensors that are read or written where they lie.
+    sources: Vec<Buffer>,
     arguments: Vec<Option<Argument>>,
     /// For each reduction, a total for each row of the tile.
     totals: Vec<f64>,
@@ -104,8 +112,9 @@ impl<'a, W: Lane> Machine<'a, W> {
         let chunk = padded(tile.min(work.chunk));
         let length = |home: &Home| match home {
             Home::Chunk(_) => 0,
-            Home::Spread if work.tile_rows > 1 => chunk,
-            Home::Number(_) | Home::Spread => W::LANES,
+            Home::Number(_) => W::LANES,
+            Home::Spread if work.goes_by_rows() => padded(work.tile_rows * W::LANES),
+            Home::Spread => chunk,
             Home::PerRow => padded(work.tile_rows),
             Home::Tile => padded(tile),
         };
@@ -125,9 +134,14 @@ impl<'a, W: Lane> Machine<'a, W> {
         }
         let base = memory.as_mut_ptr();
         let buffer = |(home, start): (&Home, usize)| {
-            let is_one_vector = matches!(home, Home::Number(_)) || *home == Home::Spread && work.tile_rows == 1;
-            let step = if is_one_vector { 0 } else { W::LANES };
-            Buffer { start: base.wrapping_add(start), step, is_whole: *home == Home::Tile, streams: false }
+            let vector = size_of::<W::Block>();
+            let (step, skip) = match home {
+                Home::Number(_) => (0, 0),
+                Home::Spread if work.goes_by_rows() => (0, vector),
+                _ => (vector, 0),
+            };
+            let first = Operand { next: base.wrapping_add(start).cast(), step, skip, is_narrow: false };
+            Buffer { first, stride: if *home == Home::Tile { size_of::<W>() } else { 0 }, streams: false }
         };
         let homes: Vec<_> = work.code.homes.iter().zip(starts).map(buffer).collect();
         Ok(Self {
@@ -145,13 +159,13 @@ impl<'a, W: Lane> Machine<'a, W> {
     /// # Safety
     /// It must lie within the sweep, and be no larger than the `Work` says. No other thread may write the same outputs.
     pub unsafe fn begin(&mut self, tile: &Tile) {
-        let Work { sweep, program, code, transfer, tile_rows, streams, .. } = *self.work;
+        let Work { sweep, program, code, routines, tile_rows, .. } = *self.work;
         for (position, argument) in self.arguments.iter_mut().enumerate() {
             let Some(Argument { first, patch, is_in_place }) = argument else { continue };
             let offset = offset(&sweep.outer, tile.group, position)
                 + offset(&sweep.inner, tile.rows.start, position)
                 + tile.columns.start as isize * patch.column_stride;
-            let address = first.wrapping_offset(offset * transfer.size as isize);
+            let address = first.wrapping_offset(offset * routines.size as isize);
             let columns = if sweep.variant.wide.has(position) { tile.columns.len() } else { 1 };
             let is_same = patch.address == address && patch.rows == tile.rows.len() && patch.columns == columns;
             *is_in_place = is_same && sweep.variant.steady.has(position);
@@ -159,17 +173,11 @@ impl<'a, W: Lane> Machine<'a, W> {
             patch.rows = tile.rows.len();
             patch.columns = columns;
         }
-        for &(position, slot) in code.wide_inputs.iter().chain(&code.final_outputs) {
-            let Some(Argument { patch, is_in_place, .. }) = &mut self.arguments[position] else { continue };
-            // The loops work on whole vectors, which must not reach past the patch.
-            let is_whole = (patch.rows * patch.columns).is_multiple_of(W::LANES);
-            if transfer.size == size_of::<W>() && is_whole && patch.is_contiguous() {
-                let streams = streams && patch.address.addr().is_multiple_of(PIECE);
-                self.sources[slot] = Buffer { start: patch.address.cast(), step: W::LANES, is_whole: true, streams };
-                *is_in_place = true;
-            } else {
-                self.sources[slot] = self.homes[slot];
-            }
+        for &direct in &code.directs {
+            let Some(Argument { patch, is_in_place, .. }) = &mut self.arguments[direct.position] else { continue };
+            let in_place = Buffer::in_place(self.work, direct, patch, tile.rows_after);
+            *is_in_place |= in_place.is_some();
+            self.sources[direct.slot] = in_place.unwrap_or(self.homes[direct.slot]);
         }
         for (totals, &id) in self.totals.chunks_mut(tile_rows).zip(&program.reductions) {
             totals.fill(program.nodes[id].op.neutral());
@@ -186,33 +194,38 @@ impl<'a, W: Lane> Machine<'a, W> {
     /// # Safety
     /// `tile` must be the one that it has begun.
     pub unsafe fn run_stage(&mut self, tile: &Tile, pass: usize) {
-        let chunk = Chunk { rows: tile.rows.len(), start: 0, columns: 1 };
+        let chunk = Chunk::new::<W>(tile.rows.len(), 0, 1, false);
         for step in &self.work.code.stages[pass] {
             // SAFETY: a stage's slots have a value for each row of the tile.
-            unsafe { self.run(step, chunk) };
+            unsafe { self.run(step, chunk, &Cursor::IDLE) };
         }
     }
 
     /// # Safety
     /// `tile` must be the one that it has begun.
     pub unsafe fn run_pass(&mut self, tile: &Tile, pass: usize) {
-        let Work { code, chunk, .. } = self.work;
+        let Work { code, chunk, shares, .. } = self.work;
         let Some(steps) = code.passes.get(pass) else { return };
         for start in (0..tile.columns.len()).step_by(*chunk) {
-            let chunk = Chunk { rows: tile.rows.len(), start, columns: (tile.columns.len() - start).min(*chunk) };
-            for step in steps {
+            let columns = (tile.columns.len() - start).min(*chunk);
+            let chunk = Chunk::new::<W>(tile.rows.len(), start, columns, self.work.goes_by_rows());
+            for (at, step) in steps.iter().enumerate() {
+                let share = shares.get(pass).and_then(|shares| shares[at]);
+                let ahead = share.map_or(Cursor::IDLE, |share| self.cursor(share, chunk));
                 // SAFETY: the chunk is part of the tile, and a tile of several rows is just one chunk.
-                unsafe { self.run(step, chunk) };
+                unsafe { self.run(step, chunk, &ahead) };
             }
         }
     }
 
     /// Adds what a sum over rows has gathered to `totals`, which has one for each of its columns, and starts it again.
     pub fn drain(&mut self, slot: Slot, totals: &mut [f64]) {
-        let most = if self.homes[slot].is_whole { self.work.tile_columns } else { 1 };
+        let most = if self.homes[slot].stride > 0 { self.work.tile_columns } else { 1 };
         assert!(totals.len() <= most, "a tile has no more columns");
         // SAFETY: the slot's buffer has that many for each row of a tile, and nothing else refers to it now.
-        let sums = unsafe { slice::from_raw_parts_mut(self.homes[slot].start, self.work.tile_rows * totals.len()) };
+        let sums = unsafe {
+            slice::from_raw_parts_mut(self.homes[slot].first.next.cast::<W>(), self.work.tile_rows * totals.len())
+        };
         loops::drain(sums, totals);
     }
 
@@ -224,43 +237,53 @@ impl<'a, W: Lane> Machine<'a, W> {
 
     #[inline(always)]
     fn part(&self, tile: &Patch, chunk: Chunk) -> Patch {
-        let bytes = chunk.start as isize * tile.column_stride * self.work.transfer.size as isize;
+        let bytes = chunk.start as isize * tile.column_stride * self.work.routines.size as isize;
         Patch { address: tile.address.wrapping_offset(bytes), columns: chunk.columns, ..*tile }.flattened()
     }
 
     /// # Safety
     /// The chunk must lie in the tile that it has begun, and the step's slots must have room for it.
     #[inline(always)]
-    unsafe fn run(&mut self, step: &Step, chunk: Chunk) {
-        let Work { ref transfer, tile_rows, streams, .. } = *self.work;
+    unsafe fn run(&mut self, step: &Step, chunk: Chunk, ahead: &Cursor) {
+        let Work { ref routines, tile_rows, streams, .. } = *self.work;
         let count = chunk.rows * chunk.columns;
-        let source = |slot: Slot| self.sources[slot].at(chunk.start);
+        let operand = |slot: Slot| self.sources[slot].at(chunk.start);
+        let source = |slot: Slot| operand(slot).next.cast::<W>();
         // SAFETY: each slot has `count` values, and up to the end of their last vector. A slot that a step reads and one
         // that it writes are never the same, except in `apply`. The patches are within their tensors, as the tile is.
+        // Only an op that converts has a narrow slot.
         unsafe {
             match *step {
                 Step::Load { position, to } => {
                     if let Some(patch) = self.to_move(position, chunk) {
-                        (transfer.read)(&patch, source(to));
+                        (routines.read)(&patch, source(to));
                     }
                 }
                 Step::Apply { op, ref operands, to } => {
-                    let operand = |at: usize| {
-                        let slot = operands[at.min(operands.len() - 1)];
-                        Operand { next: source(slot), step: self.sources[slot].step }
+                    let last = operands.len() - 1;
+                    let run = Loop {
+                        operands: [operand(operands[0]), operand(operands[last.min(1)]), operand(operands[last])],
+                        result: operand(to),
+                        streams: self.sources[to].streams,
+                        rows: chunk.loop_rows,
+                        vectors: chunk.vectors,
+                        ahead: *ahead,
                     };
-                    let to = Target { next: source(to), count, streams: self.sources[to].streams };
-                    loops::apply(op, &[operand(0), operand(1), operand(2)], &to, &self.ahead(chunk));
+                    if run.result.is_narrow || run.operands.iter().any(|operand| operand.is_narrow) {
+                        (routines.apply)(op, &run);
+                    } else {
+                        loops::apply::<W>(op, &run);
+                    }
                 }
                 Step::Spread { from, to } => {
-                    let width = if tile_rows == 1 { 0 } else { self.work.tile_columns.max(1) };
+                    let width = if self.work.goes_by_rows() { W::LANES } else { self.work.tile_columns.max(1) };
                     let to = slice::from_raw_parts_mut(source(to), chunk.rows * width + W::LANES);
-                    loops::spread(slice::from_raw_parts(source(from), chunk.rows), width.max(1), to);
+                    loops::spread(slice::from_raw_parts(source(from), chunk.rows), width, to);
                 }
                 Step::Reduce { op, ref operands, reduction } => {
-                    let a = slice::from_raw_parts(source(operands[0]), count);
-                    let b = slice::from_raw_parts(source(operands[operands.len() - 1]), count);
-                    loops::reduce(op, a, b, chunk.columns, &mut self.totals[reduction * tile_rows..]);
+                    let operands = [operand(operands[0]), operand(operands[operands.len() - 1])];
+                    let totals = &mut self.totals[reduction * tile_rows..][..chunk.rows];
+                    (routines.reduce)(op, &Reduction { operands, width: chunk.columns, ahead: *ahead }, totals);
                 }
                 Step::Total { reduction, to } => {
                     let to = slice::from_raw_parts_mut(source(to), chunk.rows);
@@ -269,7 +292,7 @@ impl<'a, W: Lane> Machine<'a, W> {
                 }
                 Step::Store { from, position } => {
                     if let Some(patch) = self.to_move(position, chunk) {
-                        (transfer.write)(source(from), &patch, streams);
+                        (routines.write)(source(from), &patch, streams);
                     }
                 }
                 Step::Accumulate { from, to } => {
@@ -280,15 +303,13 @@ impl<'a, W: Lane> Machine<'a, W> {
         }
     }
 
-    /// Where the chunk's part of the next tile is in the input that is prefetched, and how far a vector moves it on.
+    /// Where a step starts its share of fetching the next tile or chunk.
     #[inline(always)]
-    fn ahead(&self, chunk: Chunk) -> Operand<u8> {
-        let size = self.work.transfer.size;
-        let Some(Argument { patch, .. }) = self.work.prefetched.and_then(|position| self.arguments[position].as_ref())
-        else {
-            return Operand { next: self.homes.as_ptr().cast(), step: 0 };
-        };
-        let offset = patch.rows as isize * patch.row_stride + chunk.start as isize;
-        Operand { next: patch.address.wrapping_offset(offset * size as isize), step: W::LANES * size }
+    fn cursor(&self, share: Share, chunk: Chunk) -> Cursor {
+        let Some(Argument { patch, .. }) = &self.arguments[share.position] else { return Cursor::IDLE };
+        let count = chunk.rows * chunk.columns;
+        let distance = if self.work.revisits_tiles { patch.rows as isize * patch.row_stride } else { count as isize };
+        let next = patch.address.wrapping_offset((distance + chunk.start as isize) * self.work.routines.size as isize);
+        Cursor { next: next.wrapping_add(count.div_ceil(W::LANES) * share.start), step: share.bytes }
     }
 }

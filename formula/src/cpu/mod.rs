@@ -6,26 +6,26 @@ mod code;
 mod functions;
 mod loops;
 mod machine;
+mod prefetch;
 mod transfer;
+mod work;
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
-use opdock_simd::raw::{Fence, PREFETCH_FROM, STREAM_FROM};
+use opdock_simd::raw::Fence;
 
 use self::code::{Code, Step, Sum};
 use self::functions::Lane;
-use self::machine::{Machine, Tile, Work};
-use self::transfer::{Patch, Transfer};
+use self::machine::{Machine, Tile};
+use self::transfer::Patch;
+use self::work::{Routines, Work};
 use crate::cache::Cache;
 use crate::call::Call;
 use crate::program::{Program, Variant};
 use crate::sweep::{Sweep, offset};
-
-/// What a formula's buffers may take of the L1 cache. The longer a chunk is, the less it costs to choose each loop.
-const CACHE_BYTES: usize = 16 << 10;
 
 /// The columns of a unit, where rows are split.
 const SEGMENT: usize = 8192;
@@ -42,10 +42,10 @@ pub fn run(cx: &CpuContext, codes: &Codes, call: &Call, sweep: &Sweep, program: 
     let code = &codes.get_or_make((sweep.variant, split), || Ok(Code::new(program, sweep.variant, split)))?;
     let job = Job { cx, call, sweep, program, code, units };
     match call.dtype {
-        DType::F32 => job.run(Transfer::of::<f32>()),
-        DType::F64 => job.run(Transfer::of::<f64>()),
-        DType::F16 => job.run(Transfer::of::<f16>()),
-        _ => job.run(Transfer::of::<bf16>()),
+        DType::F32 => job.run(Routines::of::<f32>()),
+        DType::F64 => job.run(Routines::of::<f64>()),
+        DType::F16 => job.run(Routines::of::<f16>()),
+        _ => job.run(Routines::of::<bf16>()),
     }
 }
 
@@ -106,32 +106,14 @@ struct Round<'a> {
 }
 
 impl Job<'_> {
-    fn run<W: Lane>(&self, transfer: Transfer<W>) -> Result<()> {
+    fn run<W: Lane>(&self, routines: Routines<W>) -> Result<()> {
         let Self { call, sweep, program, code, units, .. } = *self;
-        let chunk = (CACHE_BYTES / code.buffers.max(1).next_power_of_two()).clamp(1024, 4096) / size_of::<W>();
-        let rows = sweep.groups() * sweep.rows();
-        let bytes = rows.saturating_mul(sweep.width() * transfer.size);
-        // In a single pass the CPU's own prefetching keeps up. It stops while later passes go over a tile in the cache.
-        let has_idle_passes = program.passes > 1 && units.segments == 1;
-        let mut inputs = code.wide_inputs.iter().map(|&(position, _)| position);
-        let is_streamed =
-            |&position: &usize| !sweep.variant.steady.has(position) && sweep.columns.strides[position] == 1;
-        let work = Work {
-            call,
-            sweep,
-            program,
-            code,
-            transfer,
-            chunk,
-            tile_rows: (chunk / units.columns.max(1)).min(sweep.innermost().size).max(1),
-            tile_columns: units.columns,
-            streams: bytes >= STREAM_FROM,
-            prefetched: inputs.find(is_streamed).filter(|_| has_idle_passes && bytes >= PREFETCH_FROM),
-        };
+        let work = Work::new(call, sweep, program, code, routines, units.columns);
         if units.segments == 1 {
             return self.run_round(&work, 0..program.passes + 1, &[]).map(drop);
         }
 
+        let rows = sweep.groups() * sweep.rows();
         let ops: Vec<_> = program.reductions.iter().map(|&id| program.nodes[id].op).collect();
         let mut totals = memory::collect(ops.iter().map(|&op| op.neutral()).cycle().take(rows * ops.len()))?;
         for pass in program.busy_passes() {
@@ -158,6 +140,7 @@ impl Job<'_> {
             group: unit / segments / parts,
             rows: first_row..self.sweep.rows().min(first_row + rows),
             columns: first_column..self.sweep.width().min(first_column + columns),
+            rows_after: 0,
         }
     }
 
@@ -213,7 +196,9 @@ impl Job<'_> {
         let mut tiles = 0usize;
         while tile.rows.end < extent.rows.end {
             let start = tile.rows.end;
-            tile.rows = start..extent.rows.end.min(start + work.tile_rows.min(run - start % run));
+            let run_end = start + run - start % run;
+            tile.rows = start..extent.rows.end.min(run_end).min(start + work.tile_rows);
+            tile.rows_after = run_end - tile.rows.end;
             meter.add(tile.rows.len() * tile.columns.len())?;
             // SAFETY: the tile is part of the unit, which is within the sweep and shares no element of an output with another.
             unsafe { self.run_tile(round, &tile, machine) };
@@ -277,9 +262,9 @@ impl Job<'_> {
         let values: Vec<W> = totals.iter().map(|&total| W::from_f64(total)).collect();
         let column_stride = self.sweep.columns.strides[sum.position];
         let offset = offset(&self.sweep.outer, unit.group, sum.position) + unit.columns.start as isize * column_stride;
-        let address = self.call.address(sum.position).wrapping_offset(offset * work.transfer.size as isize);
+        let address = self.call.address(sum.position).wrapping_offset(offset * work.routines.size as isize);
         let patch = Patch { address, rows: 1, columns: values.len(), row_stride: 0, column_stride };
         // SAFETY: the patch has the unit's columns of its group, for which the caller vouches.
-        unsafe { (work.transfer.write)(values.as_ptr(), &patch, false) };
+        unsafe { (work.routines.write)(values.as_ptr(), &patch, false) };
     }
 }

@@ -1,7 +1,14 @@
-//! Moves values between a tensor and a buffer, converting them. It is the only code that exists once for each dtype.
+//! Moves values between a tensor and a buffer, converting them.
 
 use opdock_simd::prelude::*;
-use opdock_simd::raw::{PIECE, stream};
+use opdock_simd::raw::{PIECE, prefetch_line};
+
+use super::loops::put;
+
+const LINE: usize = 64;
+
+/// A row with ragged ends streams only from this many bytes.
+const LONG_ROW: usize = 2048;
 
 /// Some rows of a tensor, or a piece of one row. A buffer holds them with no gaps.
 #[derive(Clone, Copy)]
@@ -32,24 +39,9 @@ impl Patch {
     }
 }
 
-/// The functions for one dtype, which is computed in `W`.
-#[derive(Clone, Copy)]
-pub struct Transfer<W> {
-    /// Of an element of the tensors.
-    pub size: usize,
-    pub read: unsafe fn(from: &Patch, to: *mut W),
-    pub write: unsafe fn(from: *const W, to: &Patch, streams: bool),
-}
-
-impl<W: VectorReal> Transfer<W> {
-    pub fn of<T: VectorFloat<Lane = W>>() -> Self {
-        Self { size: size_of::<T>(), read: read::<T>, write: write::<T> }
-    }
-}
-
 /// # Safety
 /// `from` must describe `T`s that can be read, and `to` must have room for as many.
-unsafe fn read<T: VectorFloat>(from: &Patch, to: *mut T::Lane) {
+pub unsafe fn read<T: VectorFloat>(from: &Patch, to: *mut T::Lane) {
     vectorize!(simd => {
         let Patch { address, rows, columns, row_stride, column_stride } = *from;
         let in_vectors = if column_stride == 1 { columns - columns % T::LANES } else { 0 };
@@ -75,24 +67,34 @@ unsafe fn read<T: VectorFloat>(from: &Patch, to: *mut T::Lane) {
 /// # Safety
 /// `to` must describe `T`s that can be written, and `from` must have as many values. With `streams`, nothing may touch them
 /// until this thread has dropped a `Fence`.
-unsafe fn write<T: VectorFloat>(from: *const T::Lane, to: &Patch, streams: bool) {
+pub unsafe fn write<T: VectorFloat>(from: *const T::Lane, to: &Patch, streams: bool) {
     vectorize!(simd => {
         let Patch { address, rows, columns, row_stride, column_stride } = *to;
-        let in_vectors = if column_stride == 1 { columns - columns % T::LANES } else { 0 };
+        let is_long = columns * size_of::<T>() >= LONG_ROW;
         for row in 0..rows {
             // SAFETY: each access is to elements of this row, in the patch and in the buffer. Only aligned blocks stream.
             unsafe {
                 let from = from.add(row * columns);
                 let to = address.cast::<T>().offset(row as isize * row_stride);
-                let streams = streams && in_vectors == columns && to.addr().is_multiple_of(PIECE);
-                for at in (0..in_vectors).step_by(T::LANES) {
-                    let vector = T::Lane::unpack(simd, from.add(at).cast::<<T::Lane as VectorFloat>::Block>().read());
-                    let block = T::pack(simd, vector);
-                    let to = to.add(at).cast();
-                    if streams { stream::<_, T>(simd, block, to) } else { to.write(block) }
+                let is_seamless = to.addr().is_multiple_of(PIECE) && columns.is_multiple_of(T::LANES);
+                let streams = streams && column_stride == 1 && (is_seamless || is_long);
+                let (head, tail) = if column_stride != 1 {
+                    (0, 0)
+                } else if streams && !is_seamless {
+                    // A cache line that gets both kinds of store is very slow, so the ends have theirs to themselves.
+                    prefetch_line(to.add(columns - 1));
+                    (to.addr().wrapping_neg() % LINE / size_of::<T>(), columns - to.add(columns).addr() % LINE / size_of::<T>())
+                } else {
+                    (0, columns - columns % T::LANES)
+                };
+                for at in (head..tail).step_by(T::LANES) {
+                    let block = from.add(at).cast::<<T::Lane as VectorFloat>::Block>().read();
+                    put::<_, T>(simd, T::Lane::unpack(simd, block), to.add(at), streams);
                 }
-                for at in in_vectors..columns {
-                    to.offset(at as isize * column_stride).write(T::narrow(from.add(at).read()));
+                for end in [0..head, tail..columns] {
+                    for at in end {
+                        to.offset(at as isize * column_stride).write(T::narrow(from.add(at).read()));
+                    }
                 }
             }
         }
