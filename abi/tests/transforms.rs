@@ -216,3 +216,32 @@ fn each_mistake_in_wiring_is_named() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn an_example_must_fit_its_op() {
+    let with = |example: Json| {
+        let op = json!({
+            "inputs": [{"name": "x", "shape": "[n, groups]"}],
+            "outputs": [{"name": "y"}],
+            "params": [{"name": "groups", "type": "i64", "min": 1}],
+            "examples": [example],
+        });
+        Manifest::from_json(&plugin(&[op])).map_err(|error| error.to_string())
+    };
+    let sound = json!({"sizes": {"n": 3}, "params": {"groups": 2}, "inputs": {"x": {"range": [0, 0.5]}}});
+    assert_eq!(serde_json::to_value(&with(sound.clone()).unwrap().ops[0].examples[0]).unwrap(), sound);
+    for (example, cause) in [
+        (json!({"sizes": {"m": 3}}), "example 1: no input's pattern has the size `m`"),
+        (json!({"sizes": {"groups": 3}}), "is a param"),
+        (json!({"params": {"groups": 0}}), "at least 1"),
+        (json!({"params": {"other": 0}}), "no param `other`"),
+        (json!({"inputs": {"y": {}}}), "no input `y`"),
+        (json!({"inputs": {"x": {"shapes": []}}}), "cannot be absent"),
+        (json!({"inputs": {"x": {"shapes": [[1], [2]]}}}), "no list"),
+        (json!({"inputs": {"x": {"values": ["a"]}}}), "must be numbers"),
+        (json!({"inputs": {"x": {"range": [1, 1]}}}), "the lower one first"),
+    ] {
+        let error = with(example).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}

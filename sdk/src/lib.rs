@@ -64,7 +64,7 @@ pub use cuda::{Cuda, CudaContext};
 pub use element::{Bool, Element, FLOATS, QInt8, QInt16, QInt32, QUInt8, Quantized};
 pub use error::invalid_argument;
 pub use number::{Float, Number, Real};
-pub use op::{Arg, Callback, CustomOp};
+pub use op::{Arg, Callback, CustomOp, Example};
 pub use services::Level;
 
 /// What most ops need: `use opdock_sdk::prelude::*;`.
@@ -81,9 +81,9 @@ pub mod prelude {
         RowSlices, RowSlicesMut, Rows, Sparse, Strided,
     };
     pub use crate::{
-        Arg, Autocast, Bool, C64, C128, CustomOp, DType, Device, Element, ElementType, F4E2M1x2, F8E4M3, F8E5M2,
-        F8E8M0, FLOATS, Float, Format, IndexType, Layout, Level, Number, QInt8, QInt16, QInt32, QUInt8, Quantized,
-        Real, bf16, choice, f16, invalid_argument, kernels, memory, params, region, require,
+        Arg, Autocast, Bool, C64, C128, CustomOp, DType, Device, Element, ElementType, Example, F4E2M1x2, F8E4M3,
+        F8E5M2, F8E8M0, FLOATS, Float, Format, IndexType, Layout, Level, Number, QInt8, QInt16, QInt32, QUInt8,
+        Quantized, Real, bf16, choice, f16, invalid_argument, kernels, memory, params, region, require,
     };
 }
 

@@ -61,6 +61,16 @@ fn assert_refused(op: CustomOp, cause: &str) {
 }
 
 #[test]
+fn an_example_names_only_what_the_op_has() {
+    let with = |example| op(x().shape("[n]"), y()).compute(Cpu, kernels!(plain)).example(example);
+    testing::validate([with(Example::new().size("n", 3).shape("x", [3]).values("x", [1.5, 2.0]))]).unwrap();
+    assert_refused(with(Example::new().size("m", 3)), "example 1: no input's pattern has the size `m`");
+    assert_refused(with(Example::new().param("k", 3)), "no param `k`");
+    assert_refused(with(Example::new().without("x")), "cannot be absent");
+    assert_refused(with(Example::new().range("x", 0..4).values("x", [1])), "both values and a range");
+}
+
+#[test]
 fn a_kernel_takes_each_argument_once() {
     assert_refused(
         op(x(), y()).compute(Cpu, kernels!(no_output)),

@@ -6,6 +6,7 @@
 
 mod autocast;
 mod backward;
+mod example;
 mod features;
 mod independence;
 mod later;
@@ -19,6 +20,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use backward::{BackwardSource, BackwardWiring};
+pub use example::{ExampleInput, ExampleSchema};
 pub use independence::{Independence, IndependentAxis};
 pub use later::{Export, SkippedOp, Table};
 pub use op::{ArgSchema, Autocast, DeviceKind, Hook, KernelArg, KernelSchema, OpSchema};

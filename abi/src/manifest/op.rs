@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Later, ParamSchema, is_default};
+use super::{ExampleSchema, Later, ParamSchema, is_default};
 use crate::{DType, Format, IndexType, Layout};
 
 named_enum! {
@@ -96,6 +96,9 @@ pub struct OpSchema {
     /// What automatic mixed precision does with its inputs. With none, it leaves a call that fits a kernel alone.
     #[serde(skip_serializing_if = "is_default")]
     pub autocast: Option<Autocast>,
+    /// Typical calls, from which `opdock check` and `opdock bench` start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub examples: Vec<ExampleSchema>,
     /// It builds state once for each bound op and device.
     #[serde(skip_serializing_if = "is_default")]
     pub stateful: bool,
@@ -131,6 +134,7 @@ impl Default for OpSchema {
             dependent_axis: None,
             broadcasts: None,
             autocast: None,
+            examples: Vec::new(),
             stateful: false,
             uncapturable: false,
             key: String::new(),

@@ -121,6 +121,9 @@ fn complete_and_validate_op(op: &mut OpSchema) -> Result<(), Invalid> {
     );
 
     Independence::new(op)?;
+    for (at, example) in op.examples.iter().enumerate() {
+        example.validate(op).map_err(|error| error.within(format_args!("example {}", at + 1)))?;
+    }
 
     let mut keys = HashSet::new();
     for kernel in &op.kernels {

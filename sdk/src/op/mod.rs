@@ -2,6 +2,7 @@
 
 mod arg;
 mod callback;
+mod example;
 mod library;
 mod signature;
 
@@ -15,6 +16,7 @@ use opdock_abi::{DType, Device, Layout};
 
 pub use arg::Arg;
 pub use callback::Callback;
+pub use example::Example;
 
 use crate::export::Binder;
 use crate::infer::{Answer, HookFrame, Infer, Shape};
@@ -328,6 +330,20 @@ impl CustomOp {
     /// Without this, a call that fits a kernel is left alone. Either way, one that would fit none is cast to f32.
     pub fn autocast(mut self, policy: Autocast) -> Self {
         self.schema.autocast = Some(policy);
+        self
+    }
+
+    /// Adds a typical call. `opdock check` runs it on each kernel and then varies it, and `opdock bench` times it.
+    ///
+    /// ```
+    /// # use opdock_sdk::prelude::*;
+    /// CustomOp::new("embed")
+    ///     .input(Arg::new("table").shape("[words, d]"))
+    ///     .input(Arg::new("ids").dtype(DType::I64).shape("[t]"))
+    ///     .example(Example::new().size("words", 1000).size("d", 96).size("t", 20).range("ids", 0..1000));
+    /// ```
+    pub fn example(mut self, example: Example) -> Self {
+        self.schema.examples.push(example.0);
         self
     }
 
