@@ -98,6 +98,12 @@ api! {
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, u32, u32);
     cuGraphRetainUserObject(CUgraph, CUuserObject, u32, u32);
+    cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphDestroy(CUgraph);
+    cuGraphExecDestroy(CUgraphExec);
 
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);

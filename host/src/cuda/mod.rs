@@ -19,6 +19,7 @@ mod api;
 mod capture;
 mod emulator;
 mod gpu;
+mod graph;
 mod memory;
 mod module;
 mod queue;
@@ -33,6 +34,8 @@ pub(crate) use emulator::NamedSpan;
 pub use emulator::Traffic;
 pub(crate) use gpu::Gpu;
 pub use gpu::{DeviceInfo, DriverInfo, driver, is_emulated, take_traffic};
+#[doc(hidden)]
+pub use graph::Graph;
 pub(crate) use memory::Buffer;
 pub(crate) use module::Launch;
 pub(crate) use queue::{Marker, Queue};

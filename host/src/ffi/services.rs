@@ -34,7 +34,7 @@ pub(crate) struct Services<'a> {
 #[derive(Default)]
 struct Ledger {
     scratch: Vec<Buffer>,
-    device_scratch: Vec<Tensor>,
+    scratch_tensors: Vec<Tensor>,
     failure: Option<Error>,
     /// Why the kernel was told to stop. An interrupt reaches one thread, and the others learn of it here.
     stop: Option<Error>,
@@ -94,17 +94,25 @@ impl<'a> Services<'a> {
     }
 
     pub(super) fn scratch(&self, device: Device, bytes: usize) -> Result<*mut c_void> {
+        let workspace = self.options.workspace;
+        if let Some(memory) = workspace.lent_scratch(device, bytes)? {
+            return Ok(self.keep(memory));
+        }
         if device != Device::Cpu {
             let shape = [bytes.div_ceil(raw::ALIGNMENT), raw::ALIGNMENT];
-            let memory = self.options.workspace.temporary(&shape, DType::U8.into(), device)?;
-            let start = memory.as_ptr();
-            self.ledger().device_scratch.push(memory);
-            return Ok(start);
+            return Ok(self.keep(workspace.temporary(&shape, DType::U8.into(), device)?));
         }
         let buffer = Buffer::dirty(bytes)?;
         let start = buffer.as_ptr().cast();
         self.ledger().scratch.push(buffer);
         Ok(start)
+    }
+
+    /// The address of scratch, which then lasts until the call ends.
+    fn keep(&self, scratch: Tensor) -> *mut c_void {
+        let start = scratch.as_ptr();
+        self.ledger().scratch_tensors.push(scratch);
+        start
     }
 
     pub(super) fn enter_region(&self, key: &str) -> Result<()> {

@@ -8,6 +8,7 @@ pub mod loader;
 pub(crate) mod memory;
 pub(crate) mod note;
 mod origin;
+pub mod probe;
 mod proc;
 pub mod process;
 pub(crate) mod replace;

@@ -5,12 +5,24 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Pending, Stream, task::Task};
-use crate::cuda::{Queue, Submission};
-use crate::error::Result;
+use crate::cuda::{Graph, Queue, Submission};
+use crate::error::{Result, error};
 use crate::tensor::Workspace;
-use crate::{CallOptions, Outputs, Tensor};
+use crate::{CallOptions, Outputs, Tensor, TensorMut, TensorView};
 
 impl Stream {
+    /// Captures the calls that `work` makes on this CUDA stream.
+    #[doc(hidden)]
+    pub fn capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        Graph::capture(self.cuda_queue().ok_or_else(|| error!(Unsupported, "a CPU stream cannot be captured"))?, work)
+    }
+
+    /// Overwrites `target`, in this CUDA stream's order.
+    #[doc(hidden)]
+    pub fn copy_into(&self, source: &TensorView<'_>, target: &mut TensorMut<'_>) -> Result<()> {
+        target.copy_from(source, Workspace::on(self.cuda_queue()))
+    }
+
     pub(super) fn enqueue(&self, queue: &Arc<Queue>, mut task: Task) -> Result<Outputs<Pending>> {
         let mut lent = SmallVec::<[_; 4]>::new();
         let mut resolve = |pending: Pending| {

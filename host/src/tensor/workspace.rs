@@ -30,6 +30,12 @@ pub trait Allocator: Sync {
     fn allocates_sparse_parts(&self) -> bool {
         false
     }
+
+    /// A kernel's scratch on any device, which `opdock check` guards. It is as a temporary, but of the exact length.
+    #[doc(hidden)]
+    fn allocate_scratch(&self, _device: Device, _bytes: usize) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
 }
 
 /// The tensor that an [`Allocator`] is asked for.
@@ -78,14 +84,25 @@ impl<'a> Workspace<'a> {
         let Some(memory) = allocator.map_or(Ok(None), |allocator| allocator.allocate_temporary(device, bytes))? else {
             return Tensor::dirty(shape, element, device, self.queue);
         };
-        let memory = self.accept(memory, &TensorSpec::new([bytes], DType::U8).with_device(device))?;
-        let is_aligned = memory.as_ptr().addr().is_multiple_of(raw::ALIGNMENT);
-        ensure!(is_aligned, Contract, "the allocator gave memory that is not aligned to {} bytes", raw::ALIGNMENT);
+        let memory = self.accept_bytes(memory, device, bytes)?;
         // SAFETY: `memory` has exactly the bytes of these elements, is writable and has no clone, and the result owns it.
         unsafe {
             let view = TensorView::from_raw(memory.as_ptr(), element, device, shape, None, Access::ReadWrite)?;
             Ok(Tensor::from_view(view, memory))
         }
+    }
+
+    /// A kernel's scratch, if the allocator wants to give that itself.
+    pub(crate) fn lent_scratch(self, device: Device, bytes: usize) -> Result<Option<Tensor>> {
+        let memory = self.allocator.map_or(Ok(None), |allocator| allocator.allocate_scratch(device, bytes))?;
+        memory.map(|memory| self.accept_bytes(memory, device, bytes)).transpose()
+    }
+
+    fn accept_bytes(self, memory: Tensor, device: Device, bytes: usize) -> Result<Tensor> {
+        let memory = self.accept(memory, &TensorSpec::new([bytes], DType::U8).with_device(device))?;
+        let is_aligned = memory.as_ptr().addr().is_multiple_of(raw::ALIGNMENT);
+        ensure!(is_aligned, Contract, "the allocator gave memory that is not aligned to {} bytes", raw::ALIGNMENT);
+        Ok(memory)
     }
 
     /// Checks what the embedder's allocator gave.
