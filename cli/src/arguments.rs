@@ -56,12 +56,16 @@ pub fn argument<T>(schema: &ArgSchema, mut tensors: Vec<T>) -> Argument<T> {
 
 /// The files that the `-i` flags give.
 pub fn input_files(op: &Op, flags: &[Named]) -> Result<Files> {
-    let inputs: Vec<_> = op.schema().inputs.iter().collect();
-    let files = files(&inputs, flags, |name| Ok(op.input_index(name)?))?;
-    for (ArgSchema { name, optional, .. }, files) in inputs.into_iter().zip(&files) {
+    let files = some_input_files(op, flags)?;
+    for (ArgSchema { name, optional, .. }, files) in op.schema().inputs.iter().zip(&files) {
         ensure!(*optional || !files.is_empty(), "{op}: input `{name}` is required; give it as -i {name}=FILE");
     }
     Ok(files)
+}
+
+/// The same, where any input may be left out.
+pub fn some_input_files(op: &Op, flags: &[Named]) -> Result<Files> {
+    files(&Vec::from_iter(&op.schema().inputs), flags, |name| Ok(op.input_index(name)?))
 }
 
 /// The files that the `-o` flags give.

@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, str::FromStr, time::Duration};
 
 use anyhow::Result;
-use opdock_host::{BoundOp, Device, Op, manifest::ParamType};
+use opdock_host::{BoundOp, Device, Op, Value, manifest::ParamType};
 
 use crate::{emulate, params};
 
@@ -41,6 +41,11 @@ impl CallFlags {
 
     /// Binds `-p`. An op with no input to move is put on `--device` by its device param, unless `-p` sets that.
     pub fn bind(&self, op: &Op) -> Result<BoundOp> {
+        self.bind_over(op, &[])
+    }
+
+    /// The same, with other `defaults` than the op's own.
+    pub fn bind_over(&self, op: &Op, defaults: &[(String, Value)]) -> Result<BoundOp> {
         let mut given: Vec<_> = self.params.iter().map(|flag| (flag.name.as_str(), flag.value.as_str())).collect();
         let device = self.device().to_string();
         if op.schema().inputs.iter().all(|input| input.on_cpu)
@@ -50,7 +55,7 @@ impl CallFlags {
         {
             given.push((&param.name, &device));
         }
-        Ok(params::bind(op, &given)?)
+        Ok(params::bind(op, &given, defaults)?)
     }
 
     pub fn allow_fallback(&self, op: BoundOp) -> BoundOp {
@@ -69,7 +74,7 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// A flag's `NAME=VALUE`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Named {
     pub name: String,
     pub value: String,

@@ -1,19 +1,28 @@
 //! Params as they are written on the command line.
 
+use anyhow::Context;
 use opdock_cli::scalar::parse_float;
 use opdock_host::{
     BoundOp, Op, Result, Value,
     manifest::{ParamSchema, ParamType},
 };
 
-/// Reads each value by the type that the schema gives it.
+/// Reads each value by the type that the schema gives it. `defaults` stand in for those that are not given.
 ///
 /// Text that does not fit stays a string, for the host to refuse in its usual words.
-pub fn bind(op: &Op, texts: &[(&str, &str)]) -> Result<BoundOp> {
+pub fn bind(op: &Op, texts: &[(&str, &str)], defaults: &[(String, Value)]) -> Result<BoundOp> {
     // A trimmed op has no params to look up, and binding says why.
     let texts = if op.schema().trimmed { &[] } else { texts };
     let params = texts.iter().map(|&(name, text)| Ok((name, value(&op.schema().params[op.param_index(name)?], text))));
-    op.bind(params.collect::<Result<Vec<_>>>()?)
+    let defaults = defaults.iter().filter(|(name, _)| texts.iter().all(|(given, _)| given != name));
+    let defaults = defaults.map(|(name, value)| Ok((name.as_str(), value.clone())));
+    op.bind(params.chain(defaults).collect::<Result<Vec<_>>>()?)
+}
+
+/// One param, checked without any of the plugin's code.
+pub fn read(op: &Op, name: &str, text: &str) -> anyhow::Result<Value> {
+    let param = &op.schema().params[op.param_index(name)?];
+    param.accept(value(param, text)).with_context(|| format!("{op}: param `{name}`"))
 }
 
 fn value(param: &ParamSchema, text: &str) -> Value {

@@ -1,18 +1,19 @@
 //! One call, made on guarded memory.
 
-use std::{fmt, sync::Mutex};
+use std::fmt;
 
-use opdock_cli::scalar;
 use opdock_host::{
-    Access, Allocation, Allocator, Argument, BoundOp, CallOptions, Describe, Device, ErrorKind, Layout, Op, Output,
-    Outputs, Tensor, TensorSpec, Value,
+    Access, Argument, BoundOp, CallOptions, DType, Describe, Device, Layout, Op, Output, Outputs, Stream, Tensor,
+    TensorSpec, Value,
     manifest::{ArgSchema, OpSchema},
 };
 
 use super::{
     Fault, Outcome, Stop,
-    guard::{Damage, Guarded, Placement, Request},
-    numbers,
+    guard::Placement,
+    memory::{Arrangement, Memory},
+    numbers::{self, flatten},
+    threads::{Crew, Threads},
 };
 use crate::{
     arguments::{self, Tensors, device_of},
@@ -31,13 +32,15 @@ pub struct Call {
 /// The circumstances of a call, none of which should change its results.
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
-    pub threads: usize,
-    /// The byte in and around the outputs before the call.
+    pub threads: Threads,
+    /// The byte in and around the outputs and scratch before the call.
     pub output_fill: u8,
     /// The byte around the inputs.
     pub input_fill: u8,
-    pub placement: Placement,
+    pub arrangement: Arrangement,
     pub in_place: bool,
+    /// The call is captured in a CUDA graph, and the results are those of a replay.
+    pub replayed: bool,
     /// The positions of outputs that are not asked for.
     pub skipped: &'a [usize],
 }
@@ -45,13 +48,18 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// Its fills read as small numbers in each float dtype.
     pub const PLAIN: Self = Self {
-        threads: 1,
+        threads: Threads::InTurn(1),
         output_fill: 0x3c,
         input_fill: 0x3b,
-        placement: Placement::Contiguous,
+        arrangement: Arrangement::Alike(Placement::Contiguous),
         in_place: false,
+        replayed: false,
         skipped: &[],
     };
+
+    pub fn placed(placement: Placement) -> Self {
+        Self { arrangement: Arrangement::Alike(placement), ..Self::PLAIN }
+    }
 }
 
 /// What the host makes of a call before it runs.
@@ -114,24 +122,39 @@ impl Call {
         call
     }
 
+    /// The same call with each float input that is narrower than `dtype` converted to that.
+    pub fn widened(&self, dtype: DType) -> Outcome<Self> {
+        self.map_inputs(|_, tensor| {
+            if !tensor.dtype().is_float() || tensor.dtype().size() >= dtype.size() {
+                return Ok(tensor);
+            }
+            numbers::converted(&tensor, dtype)
+        })
+    }
+
     /// Runs the op, and makes sure that it wrote only where it may. It gives the outputs, and then the mutated inputs.
     pub fn run(&self, setup: Setup) -> Outcome<Tensors> {
-        let (schema, plan) = (self.schema(), self.plan()?);
-        let memory = Memory { setup, device: self.device, placed: Mutex::default() };
+        self.run_as_planned(&self.plan()?, setup, &Crew::new(setup.threads))
+    }
+
+    pub fn run_as_planned(&self, plan: &Plan, setup: Setup, crew: &Crew) -> Outcome<Tensors> {
+        let schema = self.schema();
+        let kernel = &schema.kernels[plan.kernel];
+        let memory = Memory::new(setup, self.device, flatten(&self.inputs).map(|tensor| tensor.len()).sum());
         let overwritten = |input: &ArgSchema| {
             setup.in_place && schema.outputs.iter().any(|output| output.reuses.as_ref() == Some(&input.name))
         };
         let mut inputs = Vec::new();
-        for (input, tensors) in schema.inputs.iter().zip(&self.inputs) {
+        for ((input, &key), tensors) in schema.inputs.iter().zip(&kernel.inputs).zip(&self.inputs) {
             let access = if input.mutated || overwritten(input) { Access::ReadWrite } else { Access::ReadOnly };
-            inputs.push(tensors.clone().try_map(|tensor| memory.input(input, &tensor, access))?);
+            inputs.push(tensors.clone().try_map(|tensor| memory.input(input, key, &tensor, access))?);
         }
 
         let mut given = Vec::new();
         for (at, (output, specs)) in schema.outputs.iter().zip(plan.outputs.iter()).enumerate() {
             let reused = output.reuses.as_deref().and_then(|name| schema.input_index(name)).filter(|_| setup.in_place);
-            let key = schema.kernels[plan.kernel].outputs[at];
-            let place = |spec| memory.output(format!("output `{}`", output.name), spec, setup.placement);
+            let key = kernel.outputs[at];
+            let place = |spec| memory.output(output, key, spec);
             given.push(match (reused.map(|input| std::mem::take(&mut inputs[input])), specs) {
                 (Some(Argument::One(tensor)), _) => Output::InPlace(tensor),
                 _ if setup.skipped.contains(&at) => Output::Skip,
@@ -142,11 +165,15 @@ impl Call {
             });
         }
 
-        opdock_host::set_num_threads(setup.threads);
         let mut requests: Vec<_> = given.iter_mut().map(|output| output.map_mut(Tensor::to_mut)).collect();
-        let options = CallOptions::new().allocator(&memory);
-        let allocated =
-            plan.bound.call_mut_with(&mut arguments::borrowed(schema, &mut inputs), &mut requests, &options);
+        let mut call = |options: &CallOptions| {
+            plan.bound.call_mut_with(&mut arguments::borrowed(schema, &mut inputs), &mut requests, options)
+        };
+        let allocated = if setup.replayed {
+            self.replay(&memory, call)
+        } else {
+            call(&CallOptions::new().allocator(&memory).executor(crew))
+        };
         // A kernel that refuses its inputs may still have done harm.
         memory.audit()?;
 
@@ -160,82 +187,26 @@ impl Call {
         // Only on the CPU can the host check a sparse structure that a kernel wrote.
         results.collect::<Result<_, _>>().map_err(|error| Stop::Found(Fault::Contract, error.message().into()))
     }
-}
 
-/// The guarded memory of one call.
-struct Memory<'a> {
-    setup: Setup<'a>,
-    device: Device,
-    /// With each tensor's name for people, and its shape.
-    placed: Mutex<Vec<(String, Vec<usize>, Guarded)>>,
-}
-
-impl Memory<'_> {
-    fn input(&self, input: &ArgSchema, tensor: &Tensor, access: Access) -> Outcome<Tensor> {
-        let name = &input.name;
-        let place = |name: String, tensor: &opdock_host::TensorView, access, placement| {
-            let (shape, element, contents) = (tensor.shape(), tensor.element(), Some(tensor.bytes()?));
-            let (device, fill) = (device_of(input, self.device), self.setup.input_fill);
-            self.place(name, &Request { shape, element, device, contents, access, placement, fill })
-        };
-        if tensor.layout() == Layout::Dense {
-            return Ok(place(format!("input `{name}`"), tensor, access, self.setup.placement)?);
+    /// Captures `call`, and replays it twice on memory that is as it was before. So work that escaped the graph is lost.
+    fn replay(
+        &self,
+        memory: &Memory,
+        mut call: impl FnMut(&CallOptions) -> opdock_host::Result<Outputs<Tensor>>,
+    ) -> opdock_host::Result<Outputs<Tensor>> {
+        let stream = Stream::new(self.device)?;
+        let options = CallOptions::new().stream(&stream);
+        if self.schema().stateful {
+            call(&options)?;
         }
-        let [rows, columns, values] = scalar::sparse_parts(tensor)?;
-        let part = |part, view, access| place(format!("the {part} of input `{name}`"), view, access, self.contiguous());
-        let parts = [
-            part("rows", &rows, Access::ReadOnly)?,
-            part("columns", &columns, Access::ReadOnly)?,
-            part("values", &values, access)?,
-        ];
-        Ok(numbers::join(tensor.layout(), [tensor.shape()[0], tensor.shape()[1]], parts)?)
-    }
-
-    fn output(&self, name: String, spec: &TensorSpec, placement: Placement) -> opdock_host::Result<Tensor> {
-        let unknown = || opdock_host::Error::new(ErrorKind::Contract, format!("{name} has no known size: {spec}"));
-        let (shape, element, fill) = (spec.shape().ok_or_else(unknown)?, spec.element(), self.setup.output_fill);
-        let (device, access) = (spec.device(), Access::ReadWrite);
-        self.place(name, &Request { shape, element, device, contents: None, access, placement, fill })
-    }
-
-    /// The setup's placement, as far as it serves for memory that must be contiguous and aligned.
-    fn contiguous(&self) -> Placement {
-        if self.setup.placement == Placement::OffsetByAnElement { self.setup.placement } else { Placement::Contiguous }
-    }
-
-    fn place(&self, name: String, request: &Request) -> opdock_host::Result<Tensor> {
-        let (tensor, guarded) = Guarded::place(request)?;
-        self.placed.lock().expect("no holder panics").push((name, request.shape.into(), guarded));
-        Ok(tensor)
-    }
-
-    fn audit(&self) -> Outcome<()> {
-        for (name, shape, guarded) in self.placed.lock().expect("no holder panics").iter() {
-            let place = match guarded.damage()? {
-                None => continue,
-                Some(Damage::Element(at)) => {
-                    let at = numbers::coordinates(shape, at);
-                    return Err(Stop::Found(Fault::InputChanged, format!("it changed {name} at {at:?}")));
-                }
-                Some(Damage::After(0)) => "just past the end".into(),
-                Some(Damage::After(bytes)) => format!("{bytes} bytes past the end"),
-                Some(Damage::Before(1)) => "just before the start".into(),
-                Some(Damage::Before(bytes)) => format!("{bytes} bytes before the start"),
-                Some(Damage::Between) => "between the elements".into(),
-            };
-            return Err(Stop::Found(Fault::OutOfBounds, format!("it wrote out of bounds, {place} of {name}")));
+        let (graph, allocated) = stream.capture(|| call(&options))?;
+        for _ in 0..2 {
+            memory.restore(&stream)?;
+            // SAFETY: `memory` keeps the call's tensors alive, and nothing else uses them before the wait below.
+            unsafe { graph.replay() }?;
+            stream.synchronize()?;
         }
-        Ok(())
-    }
-}
-
-impl Allocator for Memory<'_> {
-    fn allocate(&self, &Allocation { spec, .. }: &Allocation<'_>) -> opdock_host::Result<Tensor> {
-        self.output(format!("an output of {spec}"), spec, self.contiguous())
-    }
-
-    fn allocates_sparse_parts(&self) -> bool {
-        true
+        Ok(allocated)
     }
 }
 

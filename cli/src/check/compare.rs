@@ -1,6 +1,9 @@
 //! Whether two sets of results agree, given that rounding may differ.
 
-use std::cell::OnceCell;
+use std::{
+    cell::OnceCell,
+    time::{Duration, Instant},
+};
 
 use opdock_cli::scalar;
 use opdock_host::{Layout, Tensor, TensorView, manifest::OpSchema};
@@ -10,6 +13,7 @@ use super::{
     call::{Call, Setup},
     numbers::{self, distance, flatten, show, tolerance},
     sensitivity,
+    threads::Crew,
 };
 use crate::{
     arguments::{Tensors, result_schemas},
@@ -30,17 +34,48 @@ pub enum Allowance<'a> {
     Conditioning(&'a Progress),
 }
 
+/// What is compared, and how closely.
+#[derive(Clone, Copy)]
+pub struct Comparison<'a> {
+    /// The positions of results that are left out.
+    pub skipped: &'a [usize],
+    pub tolerance: f64,
+}
+
 /// The results that others are compared with.
 pub struct Reference {
     pub call: Call,
     pub results: Tensors,
+    /// Its position in the op's schema.
+    pub kernel: usize,
+    /// The host skipped the kernel, since it had nothing to write.
+    pub is_idle: bool,
+    /// The kernel asked about threads.
+    pub is_parallel: bool,
+    pub duration: Duration,
     /// For each output tensor, how far each element moves. Worked out only once something differs.
     sensitivity: OnceCell<Vec<Vec<f64>>>,
 }
 
 impl Reference {
     pub fn new(call: Call) -> Outcome<Self> {
-        Ok(Self { results: call.run(Setup::PLAIN)?, call, sensitivity: OnceCell::new() })
+        let start = Instant::now();
+        let plan = call.plan()?;
+        let crew = Crew::new(Setup::PLAIN.threads);
+        Ok(Self {
+            results: call.run_as_planned(&plan, Setup::PLAIN, &crew)?,
+            call,
+            kernel: plan.kernel,
+            is_idle: plan.is_idle(),
+            is_parallel: crew.was_used(),
+            duration: start.elapsed(),
+            sensitivity: OnceCell::new(),
+        })
+    }
+
+    /// Whether the kernel had real work: it ran, and no input was empty.
+    pub fn is_solid(&self) -> bool {
+        !self.is_idle && flatten(&self.call.inputs).all(|tensor| !tensor.shape().contains(&0))
     }
 
     /// That of the coarsest float dtype in the call, since a kernel may compute in any of them.
@@ -48,8 +83,14 @@ impl Reference {
         flatten(&self.call.inputs).chain(flatten(&self.results)).map(|each| tolerance(each.dtype())).fold(0.0, f64::max)
     }
 
-    /// The first difference that `allowance` does not explain. Outputs at `skipped` are not in `results`.
-    pub fn difference(&self, results: &Tensors, skipped: &[usize], allowance: Allowance) -> Outcome<Option<String>> {
+    /// The first difference that `allowance` does not explain.
+    pub fn difference(
+        &self,
+        results: &Tensors,
+        comparison: Comparison,
+        allowance: Allowance,
+    ) -> Outcome<Option<String>> {
+        let Comparison { skipped, tolerance } = comparison;
         let mut first = 0;
         for (at, output) in result_schemas(self.call.schema()).enumerate() {
             let (ours, theirs) = (self.results[at].as_slice(), results[at].as_slice());
@@ -60,7 +101,7 @@ impl Reference {
                 for (item, ((name, ours), theirs)) in
                     preview::labelled(output, &self.results[at]).zip(theirs).enumerate()
                 {
-                    if let Some(difference) = self.compare(first + item, ours, theirs, allowance)? {
+                    if let Some(difference) = self.compare(first + item, [ours, theirs], tolerance, allowance)? {
                         return Ok(Some(format!("`{name}` {difference}")));
                     }
                 }
@@ -70,7 +111,13 @@ impl Reference {
         Ok(None)
     }
 
-    fn compare(&self, place: usize, ours: &Tensor, theirs: &Tensor, allowance: Allowance) -> Outcome<Option<String>> {
+    fn compare(
+        &self,
+        place: usize,
+        [ours, theirs]: [&Tensor; 2],
+        tolerance: f64,
+        allowance: Allowance,
+    ) -> Outcome<Option<String>> {
         if is_identical(ours, theirs) {
             return Ok(None);
         }
@@ -84,13 +131,8 @@ impl Reference {
             return Ok(is_stable.then(|| format!("is {}, not {}", preview::summary(theirs), preview::summary(ours))));
         }
 
-        let (got, tolerance, mut scale) = (numbers::spread(theirs)?, self.tolerance(), numbers::typical(&expected));
-        if let Allowance::Reordering = allowance {
-            for input in flatten(&self.call.inputs).filter(|input| scalar::is_inexact(input.dtype())) {
-                let terms = (input.len() as f64 / expected.len() as f64).max(1.0);
-                scale = scale.max(numbers::typical(&numbers::stored(input)?) * terms.sqrt());
-            }
-        }
+        let got = numbers::spread(theirs)?;
+        let scale = self.scale(&expected, allowance)?;
         let mut wrong = Vec::new();
         for (at, (&expected, &got)) in expected.iter().zip(&got).enumerate() {
             let gap = distance(expected, got);
@@ -111,6 +153,24 @@ impl Reference {
             let [got, wanted] = [got[at], expected[at]].map(|number| show(number, dtype));
             format!("at {place:?} is {got}, not {wanted} ({count} of {} elements differ)", expected.len())
         }))
+    }
+
+    /// The magnitude that the rounding errors of a result are relative to, besides each element's own.
+    fn scale(&self, expected: &[f64], allowance: Allowance) -> Outcome<f64> {
+        let count = expected.len() as f64;
+        let mut scale = numbers::typical(expected);
+        // A few results may all happen to be tiny, though they were computed from ordinary numbers.
+        let mut least_input = 1.0_f64;
+        if scale * count < least_input || matches!(allowance, Allowance::Reordering) {
+            for input in flatten(&self.call.inputs).filter(|input| scalar::is_inexact(input.dtype())) {
+                let typical = numbers::typical(&numbers::stored(input)?);
+                least_input = if typical > 0.0 { least_input.min(typical) } else { least_input };
+                if let Allowance::Reordering = allowance {
+                    scale = scale.max(typical * (input.len() as f64 / count).max(1.0).sqrt());
+                }
+            }
+        }
+        Ok(scale.max(least_input / count))
     }
 
     /// How much further than its tolerance one element of an output tensor may be off.

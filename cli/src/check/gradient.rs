@@ -64,6 +64,16 @@ impl Backward {
         let call = Call { params: params.collect(), inputs, device: forward.call.device, op };
         Ok(Self { call, wiring, weights })
     }
+
+    /// Leaves out one of the gradients that it may go without, as a framework does for an output that was not used.
+    pub fn drop_a_gradient(&mut self, rng: &mut Rng) {
+        let is_optional = |&at: &usize| {
+            self.call.schema().inputs[at].optional && matches!(self.wiring.sources[at], BackwardSource::Gradient(_))
+        };
+        if let Some(at) = rng.choice(Vec::from_iter((0..self.call.inputs.len()).filter(is_optional))) {
+            self.call.inputs[at] = arguments::argument(&self.call.schema().inputs[at], Vec::new());
+        }
+    }
 }
 
 /// Tests `samples` elements of each input, and returns how many of them could be judged.
@@ -101,10 +111,11 @@ pub fn check(
             let rounding = backward.tolerance().max(forward.tolerance());
             // Terms of about this size may cancel in a gradient, and leave their rounding errors.
             let terms = objective.typical_output / numbers::typical(&values).max(f64::MIN_POSITIVE);
+            let typical_claim = numbers::typical(&claimed);
 
             for at in sample(tensor, &values, samples, rng) {
                 let Some(slope) = objective.slope(input, item, at, progress)? else { continue };
-                let size = slope.middle().abs() + numbers::typical(&claimed);
+                let size = slope.middle().abs() + typical_claim;
                 let allowed = rounding.max(TOLERANCE) * size + rounding * terms + slope.doubt();
                 let gap = numbers::distance(claimed[at], slope.middle());
                 if gap > allowed && gap > allowed + backward.leeway(first_place + item, at, progress)? {
@@ -125,18 +136,15 @@ pub fn check(
     Ok(judged)
 }
 
-/// The first and last positions, and others at random. Of a sparse tensor, only its entries.
+/// The last position, where a wrong tail shows, and others at random. Of a sparse tensor, only its entries.
 fn sample(tensor: &Tensor, values: &[f64], count: usize, rng: &mut Rng) -> Vec<usize> {
     let mut positions: Vec<_> =
         (0..values.len()).filter(|&at| tensor.layout() == Layout::Dense || values[at] != 0.0).collect();
-    if !positions.is_empty() {
-        positions.rotate_right(1);
+    let mut chosen = Vec::from_iter(positions.pop());
+    while chosen.len() < count && !positions.is_empty() {
+        chosen.push(positions.swap_remove(rng.usize(..positions.len())));
     }
-    if let Some(inner) = positions.get_mut(2..) {
-        rng.shuffle(inner);
-    }
-    positions.truncate(count);
-    positions
+    chosen
 }
 
 /// The weighted sum of an op's outputs, whose gradient the backward op should give.
@@ -180,21 +188,22 @@ impl<'a> Objective<'a> {
         let own = all_numbers(&forward.results)?;
         let allowed = |expected: f64| 4.0 * forward.tolerance() * (expected.abs() + numbers::typical(&own));
         let (mut call, mut results) = (forward.call.clone(), forward.results.clone());
-        for dtype in [DType::F32, DType::F64] {
+        for dtype in [DType::F64, DType::F32] {
             progress.step("for finite differences");
-            let wide = forward.call.on_cpu().map_inputs(|_, tensor| {
-                if !tensor.dtype().is_float() || tensor.dtype().size() >= dtype.size() {
-                    return Ok(tensor);
-                }
-                numbers::tensor(tensor.shape(), dtype.into(), tensor.layout(), &numbers::spread(&tensor)?)
-            })?;
+            let wide = forward.call.on_cpu().widened(dtype)?;
+            let dtypes = |call: &Call| Vec::from_iter(flatten(&call.inputs).map(|tensor| tensor.dtype()));
+            if dtypes(&wide) == dtypes(&call) && wide.device == call.device && origin.is_none() {
+                break;
+            }
             let Some(wide_results) = unless_refused(run(wide.clone(), origin))? else { continue };
             // The wider kernel stands in only if it computes the same function.
             let theirs = all_numbers(&wide_results)?;
             let limit = allowed(own.iter().fold(0.0, |most, value| value.abs().max(most)));
             if theirs.len() == own.len() && own.iter().zip(&theirs).all(|(ours, theirs)| (ours - theirs).abs() <= limit)
             {
-                (call, results) = (wide, wide_results);
+                call = wide;
+                results = wide_results;
+                break;
             }
         }
 

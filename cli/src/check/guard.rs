@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use opdock_host::{Access, Device, ElementType, Result, Tensor, TensorView};
+use opdock_host::{
+    Access, DType, Device, ElementType, Error, ErrorKind, Result, Stream, Tensor, TensorView, linux::probe::Fenced,
+};
 
 /// On each side of a tensor. It keeps the tensor as aligned as a fresh allocation.
 const GUARD_BYTES: usize = 4096;
@@ -25,6 +27,12 @@ pub enum Placement {
     },
     /// Contiguous rows, with negative strides in the other axes.
     ReversedRows,
+    /// Contiguous rows, with the other axes in column-major order.
+    SwappedRows,
+    /// Contiguous, with one end at memory that cannot even be read. On a CUDA device it is an allocation of its own.
+    Fenced {
+        at_end: bool,
+    },
     /// With stride 0 in the first axis, where the values repeat along it.
     Broadcast,
 }
@@ -69,7 +77,13 @@ impl Guarded {
     pub fn place(request: &Request) -> Result<(Tensor, Self)> {
         let &Request { shape, element, device, contents, access, placement, fill } = request;
         let (size, count) = (element.dtype().size(), shape.iter().product::<usize>());
-        let start = GUARD_BYTES
+        let [lead, trail] = match placement {
+            Placement::Fenced { .. } if device != Device::Cpu && count > 0 => [0, 0],
+            Placement::Fenced { at_end: true } if device == Device::Cpu => [GUARD_BYTES, 0],
+            Placement::Fenced { at_end: false } if device == Device::Cpu => [0, GUARD_BYTES],
+            _ => [GUARD_BYTES; 2],
+        };
+        let start = lead
             + match placement {
                 Placement::OffsetByAnElement => size,
                 Placement::OffsetByAByte => 1,
@@ -82,9 +96,9 @@ impl Guarded {
         let offsets = strides.as_ref().map(|strides| offsets(shape, strides, first, size));
         let extent = start..offsets.iter().flatten().max().map_or(start + count * size, |last| last + size);
 
-        let mut before = Tensor::zeros(&[extent.end + GUARD_BYTES], opdock_host::DType::U8)?;
-        let bytes = before.bytes_mut()?;
-        bytes.fill(fill);
+        // A driver need align an allocation only as far as its size is.
+        let rounding = if device != Device::Cpu && trail > 0 { GUARD_BYTES } else { 1 };
+        let mut bytes = vec![fill; (extent.end + trail).next_multiple_of(rounding)];
         match (contents, &offsets) {
             (Some(contents), None) => bytes[extent.clone()].copy_from_slice(contents),
             (Some(contents), Some(offsets)) => {
@@ -96,7 +110,11 @@ impl Guarded {
             (None, _) => {}
         }
 
-        let block = before.to_device(device)?;
+        let before = Tensor::from_vec(&[bytes.len()], bytes)?;
+        let block = match placement {
+            Placement::Fenced { at_end } if device == Device::Cpu => fenced_copy(before.bytes()?, at_end)?,
+            _ => before.to_device(device)?,
+        };
         // SAFETY: every element lies within `extent`, in the block that the tensor keeps alive. We only read the block,
         // and only once the call that was given the tensor has returned.
         let tensor = unsafe {
@@ -107,6 +125,30 @@ impl Guarded {
             )
         };
         Ok((tensor, Self { block, before, extent, offsets, element_size: size, access }))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.block.len()
+    }
+
+    /// Puts back what a block on a CUDA device held.
+    pub fn restore(&self, stream: &Stream) -> Result<()> {
+        let block = &self.block;
+        if block.device() == Device::Cpu {
+            return Ok(());
+        }
+        // SAFETY: this is the block, which no call is using, and whose uses on the device the host keeps in order.
+        let mut view = unsafe {
+            TensorView::from_raw(
+                block.as_ptr(),
+                block.element(),
+                block.device(),
+                block.shape(),
+                None,
+                Access::ReadWrite,
+            )
+        }?;
+        stream.copy_into(&self.before, &mut view.to_mut())
     }
 
     /// The first change to what was not the call's to write.
@@ -130,15 +172,28 @@ impl Guarded {
         Ok(match (&self.offsets, self.access) {
             (None, Access::ReadOnly) => changed.next().map(|at| Damage::Element((at - start) / size)),
             (None, _) => None,
-            (Some(offsets), access) => {
-                let mut owner = vec![None; (end - start) / size];
-                offsets.iter().enumerate().for_each(|(position, at)| owner[(at - start) / size] = Some(position));
-                changed.find_map(|at| match owner[(at - start) / size] {
-                    None => Some(Damage::Between),
-                    Some(position) => (access == Access::ReadOnly).then_some(Damage::Element(position)),
-                })
+            (Some(offsets), Access::ReadOnly) => changed.next().map(|at| {
+                let owner = offsets.iter().position(|&offset| (offset..offset + size).contains(&at));
+                owner.map_or(Damage::Between, Damage::Element)
+            }),
+            (Some(offsets), _) => {
+                let mut undone = after.to_vec();
+                offsets.iter().for_each(|&at| undone[at..][..size].copy_from_slice(&before[at..][..size]));
+                (undone != before).then_some(Damage::Between)
             }
         })
+    }
+}
+
+fn fenced_copy(bytes: &[u8], at_end: bool) -> Result<Tensor> {
+    let pages = Fenced::new(bytes.len()).map_err(|cause| Error::new(ErrorKind::OutOfMemory, cause.to_string()))?;
+    let start = if at_end { pages.end().wrapping_sub(bytes.len()) } else { pages.start() };
+    let shape = [bytes.len()];
+    // SAFETY: the pages have at least these bytes, nothing else has them, and the tensor keeps them alive.
+    unsafe {
+        start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        let view = TensorView::from_raw(start.cast(), DType::U8.into(), Device::Cpu, &shape, None, Access::ReadWrite)?;
+        Ok(Tensor::from_view(view, pages))
     }
 }
 
@@ -155,6 +210,9 @@ fn strides(request: &Request) -> Option<Vec<isize>> {
             each(&|axis| shape[axis + 1..].iter().rfold(1, |inner, size| inner * size + gap) as isize)
         }
         Placement::ReversedRows => each(&|axis| if axis + 1 == shape.len() { 1 } else { -product(&shape[axis + 1..]) }),
+        Placement::SwappedRows => each(&|axis| {
+            if axis + 1 == shape.len() { 1 } else { product(&shape[..axis]) * product(&shape[shape.len() - 1..]) }
+        }),
         Placement::Broadcast if request.access == Access::ReadOnly => {
             let contents = request.contents.filter(|contents| !contents.is_empty())?;
             let mut slices = contents.chunks(contents.len() / shape.first()?);

@@ -3,9 +3,9 @@
 //! An element that is a pair, as a complex one is, counts as one more axis, of size 2.
 
 use anyhow::{Context, Result, ensure};
-use half::{bf16, f16};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 use opdock_cli::scalar::{self, Scalar};
-use opdock_host::{Argument, DType, ElementType, Format, Layout, Tensor, TensorView};
+use opdock_host::{Argument, DType, Element, ElementType, Format, Layout, Tensor, TensorView};
 
 /// Sparse outputs with more positions than this are not spread out.
 const MOST_POSITIONS: usize = 1 << 24;
@@ -15,7 +15,20 @@ pub type Entry = (usize, usize, f64);
 
 /// The elements of a dense tensor, or the values of a sparse one.
 pub fn stored(tensor: &TensorView) -> Result<Vec<f64>> {
-    Ok(scalar::elements(tensor)?.flat_map(Scalar::numbers).collect())
+    // Most of a check's time would go here, so the usual dtypes have loops of their own.
+    Ok(match tensor.dtype() {
+        DType::F64 => tensor.as_slice()?.to_vec(),
+        DType::F32 => widen(tensor.as_slice::<f32>()?),
+        DType::F16 => tensor.as_slice::<f16>()?.to_f64_vec(),
+        DType::BF16 => tensor.as_slice::<bf16>()?.iter().map(|number| number.to_f32().into()).collect(),
+        DType::I32 => widen(tensor.as_slice::<i32>()?),
+        dtype if scalar::is_pair(dtype) => scalar::elements(tensor)?.flat_map(Scalar::numbers).collect(),
+        _ => scalar::elements(tensor)?.map(Scalar::as_f64).collect(),
+    })
+}
+
+fn widen<T: Copy + Into<f64>>(numbers: &[T]) -> Vec<f64> {
+    numbers.iter().map(|&number| number.into()).collect()
 }
 
 /// A number for each position, in row-major order, whatever the format.
@@ -44,12 +57,36 @@ pub fn entries(tensor: &TensorView) -> Result<Vec<Entry>> {
 /// A tensor with these row-major numbers, rounded to its dtype. A sparse one stores those that are not zero.
 pub fn tensor(shape: &[usize], element: ElementType, layout: Layout, numbers: &[f64]) -> Result<Tensor> {
     if layout == Layout::Dense {
-        return scalar::filled(shape, element, |at| numbers[at]);
+        return dense(shape, element, numbers);
     }
     require_single_numbers(element.dtype())?;
     let width = shape.last().copied().unwrap_or(1);
     let present = numbers.iter().enumerate().filter(|(_, number)| **number != 0.0);
     sparse(shape, element, layout, present.map(|(at, &number)| (at / width, at % width, number)).collect())
+}
+
+/// 16-bit floats are rounded through f32, which is much quicker and nearly always the same.
+fn dense(shape: &[usize], element: ElementType, numbers: &[f64]) -> Result<Tensor> {
+    fn through_f32<T: Element + Default>(shape: &[usize], numbers: &[f64]) -> Result<Tensor>
+    where
+        [T]: HalfFloatSliceExt,
+    {
+        let mut narrow = vec![T::default(); numbers.len()];
+        narrow.convert_from_f32_slice(&Vec::from_iter(numbers.iter().map(|&number| number as f32)));
+        Ok(Tensor::from_vec(shape, narrow)?)
+    }
+    match element.dtype() {
+        DType::F64 => Ok(Tensor::from_vec(shape, numbers.to_vec())?),
+        DType::F32 => Ok(Tensor::from_vec(shape, numbers.iter().map(|&number| number as f32).collect())?),
+        DType::F16 => through_f32::<f16>(shape, numbers),
+        DType::BF16 => through_f32::<bf16>(shape, numbers),
+        _ => scalar::filled(shape, element, |at| numbers[at]),
+    }
+}
+
+/// The same numbers, rounded to another dtype.
+pub fn converted(original: &Tensor, dtype: DType) -> Result<Tensor> {
+    tensor(original.shape(), dtype.into(), original.layout(), &spread(original)?)
 }
 
 /// A sparse matrix with these entries, in this order as far as its format allows.

@@ -1,10 +1,12 @@
 //! How a case can end.
 
+use std::fmt;
+
 use opdock_host::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 /// A kind of finding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
     Unwritten,
@@ -17,15 +19,24 @@ pub enum Fault {
     InPlace,
     SkippedOutput,
     Format,
+    Dtype,
     Device,
+    Capture,
     Independence,
     Gradient,
+    Reference,
     /// A hook or kernel gave the host an answer that it may not give.
     Contract,
     Panic,
     Crash,
     Hang,
     PanicAbort,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// Why a case ended early.

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use fastrand::Rng;
 use opdock_host::{
     Argument, Layout, Tensor,
-    manifest::{Independence, IndependentAxis},
+    manifest::{Axis, Expr, Independence, IndependentAxis},
 };
 
 use super::{
@@ -14,7 +15,10 @@ use super::{
     compare::Reference,
     numbers::{self, flatten},
 };
-use crate::arguments::{self, Tensors};
+use crate::{
+    arguments::{self, Tensors},
+    invent,
+};
 
 /// An independent axis of one call.
 pub struct Cut {
@@ -22,6 +26,8 @@ pub struct Cut {
     size: usize,
     /// For people, such as "axis 1 of `x`".
     pub place: String,
+    /// As the op declares it.
+    pub name: String,
 }
 
 impl Cut {
@@ -38,13 +44,24 @@ impl Cut {
             let is_dense = |tensor: &Tensor| tensor.layout() == Layout::Dense;
             let can_be_cut = is_dense(tensor) && cut.all(|(_, tensor, _)| is_dense(tensor));
             let (size, place) = (tensor.shape()[at], format!("axis {at} of `{}`", input.name));
-            (can_be_cut && size >= 2 && flatten(&reference.results).all(is_dense)).then_some(Self { axis, size, place })
+            let pattern = invent::pattern(input).ok()?;
+            let name = match pattern.as_ref().map(|pattern| invent::axes_at_rank(pattern, tensor.shape().len())[at]) {
+                Some(Axis::Size(Expr::Name(name))) => name.clone(),
+                _ => "...".into(),
+            };
+            let applies = can_be_cut && size >= 2 && flatten(&reference.results).all(is_dense);
+            applies.then_some(Self { axis, size, place, name })
         });
         Ok(cuts.collect())
     }
 
+    /// Whether the pieces' results are added, which rounds.
+    pub fn adds(&self) -> bool {
+        self.axis.outputs.contains(&None)
+    }
+
     /// The results of both pieces, joined. It is a refusal if the op refuses a piece, or the two do not fit together.
-    pub fn run(&self, call: &Call) -> Outcome<Tensors> {
+    pub fn run(&self, call: &Call, rng: &mut Rng) -> Outcome<Tensors> {
         let run = |range: Range<usize>| {
             let piece = call.map_inputs(|input, tensor| match self.axis.inputs[input] {
                 Some(axis) => narrow(&tensor, axis, range.clone()),
@@ -52,7 +69,7 @@ impl Cut {
             });
             piece?.run(Setup::PLAIN)
         };
-        let middle = self.size / 2;
+        let middle = if rng.bool() { self.size / 2 } else { rng.usize(1..self.size) };
         let (front, back) = (run(0..middle)?, run(middle..self.size)?);
 
         let mutated = call.schema().mutated_inputs().map(|(input, _)| self.axis.inputs[input]);
@@ -88,6 +105,13 @@ fn narrow(tensor: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
     anyhow::ensure!(tensor.shape().get(axis) >= Some(&range.end), "the inputs differ along an independent axis");
     let (blocks, step) = blocks(tensor, axis)?;
     assemble(tensor, axis, range.len(), blocks.into_iter().map(|block| &block[range.start * step..range.end * step]))
+}
+
+/// A dense tensor, back to front along an axis.
+pub fn reversed(tensor: &Tensor, axis: usize) -> Result<Tensor> {
+    anyhow::ensure!(tensor.layout() == Layout::Dense, "a sparse tensor cannot be reversed");
+    let (blocks, step) = blocks(tensor, axis)?;
+    assemble(tensor, axis, tensor.shape()[axis], blocks.into_iter().flat_map(|block| block.rchunks(step.max(1))))
 }
 
 /// Joins two results along an axis, or with none adds them.

@@ -1,11 +1,19 @@
 //! What a worker tells its supervisor, as lines of JSON. It speaks before each step, since it may not outlive it.
 
-use std::{io::Write, os::unix::net::UnixStream, process};
+use std::{
+    cell::RefCell,
+    io::Write,
+    os::unix::net::UnixStream,
+    process,
+    time::{Duration, Instant},
+};
 
-use opdock_host::{Argument, TensorSpec, Value, manifest::OpSchema};
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, call::Call};
+use super::{Fault, call::Call, reach::Visit, recipe::Recipe};
+
+/// A line that says nothing new is only a sign of life, and one in this time is enough.
+const QUIET: Duration = Duration::from_millis(2);
 
 #[derive(Serialize, Deserialize)]
 pub enum Event {
@@ -14,15 +22,18 @@ pub enum Event {
         number: usize,
         is_on_cpu: bool,
     },
-    /// The op is about to get these arguments.
+    /// The op is about to be asked for this call.
+    Recipe(Recipe),
+    /// It is about to get these arguments.
     Arguments(String),
     /// It is about to be run in this way.
     Step(String),
+    /// The same, where a crash means that it left its tensors.
+    FencedStep(String),
+    /// The user's reference is at work, for as long as it likes.
+    Waiting,
     /// A kernel ran, and the case showed no fault.
-    Passed {
-        kernel: usize,
-        gradients: usize,
-    },
+    Passed(Visit),
     /// No arguments that the op takes were found for this kernel, for this cause.
     Untested {
         kernel: usize,
@@ -34,25 +45,34 @@ pub enum Event {
     Done,
 }
 
-pub struct Progress(pub UnixStream);
+pub struct Progress {
+    socket: UnixStream,
+    /// The last line, and when it was sent.
+    last: RefCell<(String, Instant)>,
+}
 
 impl Progress {
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, last: RefCell::new((String::new(), Instant::now())) }
+    }
+
     pub fn send(&self, event: &Event) {
         let line = serde_json::to_string(event).expect("an event is plain data") + "\n";
-        if (&self.0).write_all(line.as_bytes()).is_err() {
+        let mut last = self.last.borrow_mut();
+        if last.0 == line && last.1.elapsed() < QUIET {
+            return;
+        }
+        if (&self.socket).write_all(line.as_bytes()).is_err() {
             process::exit(1);
         }
+        *last = (line, Instant::now());
     }
 
-    pub fn proposal(&self, op: &OpSchema, params: &[(String, Value)], inputs: &[Argument<TensorSpec>]) {
-        let inputs = op.inputs.iter().zip(inputs);
-        let inputs =
-            inputs.flat_map(|(input, specs)| specs.as_slice().iter().map(|spec| format!("{}: {spec}", input.name)));
-        let params = params.iter().map(|(name, value)| format!("{name}={value}"));
-        self.send(&Event::Arguments(inputs.chain(params).collect::<Vec<_>>().join("; ")));
+    pub fn recipe(&self, recipe: &Recipe) {
+        self.send(&Event::Recipe(recipe.clone()));
     }
 
-    pub fn case(&self, call: &Call) {
+    pub fn arguments(&self, call: &Call) {
         self.send(&Event::Arguments(call.to_string()));
     }
 

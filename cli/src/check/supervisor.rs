@@ -1,146 +1,182 @@
-//! Runs one op's cases in worker processes, and survives them.
+//! Runs one op's cases in worker processes, survives them, and shrinks what they find.
 
 use std::{
     env,
-    fs::File,
-    io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom},
-    os::{fd::OwnedFd, unix::net::UnixStream},
     path::Path,
-    process::{Child, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use indicatif::ProgressBar;
-use opdock_host::{Op, linux::process::this_program};
+use opdock_host::manifest::DeviceKind;
 
 use super::{
     Fault,
-    progress::Event,
     report::{Finding, OpReport},
-    worker,
+    search::{self, Aim, Case},
+    shrink,
+    subject::{Given, Subject},
+    watch::{LONG_TIMEOUT, News, Symptom, Watch},
+    worker::{Choice, Job, Work},
 };
 
 /// After this many crashes of one op, more would tell nothing new.
 const MOST_CRASHES: usize = 8;
-const CPU_TIMEOUT: Duration = Duration::from_secs(10);
-/// For loading a plugin, and for calls on CUDA, of which the first compiles its PTX.
-pub const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Supervisor<'a> {
     /// The plugin as the user named it, and its library.
     pub plugin: &'a Path,
     pub library: &'a Path,
+    pub given: &'a Given,
+    /// The socket of `opdock.testing`.
+    pub reference: Option<&'a Path>,
     pub seed: u64,
-    pub only_case: Option<usize>,
+    pub only_case: Option<&'a Choice>,
     pub timeout: Option<Duration>,
+    /// For one op's cases on the CPU. Shrinking gets a third as much.
+    pub time_limit: Duration,
     pub bar: &'a ProgressBar,
 }
 
-/// Where a worker was when it last spoke.
-#[derive(Default)]
-struct Position {
-    case: usize,
-    is_on_cpu: bool,
-    arguments: String,
-    step: String,
-}
-
 impl Supervisor<'_> {
-    pub fn check(&self, op: &Op) -> Result<OpReport> {
-        let mut report = OpReport::new(op);
-        if op.schema().trimmed {
+    pub fn check(&self, subject: &Subject) -> Result<OpReport> {
+        let mut report = OpReport::new(subject, self.only_case.is_none())?;
+        let cases = search::schedule(subject);
+        if cases.is_empty() {
             return Ok(report);
         }
-        let (start, cases) = (self.bar.position(), worker::case_count(op));
-        let first = self.only_case.unwrap_or(1);
-        ensure!((1..=cases).contains(&first), "{op} has no case {first}; its cases are 1 to {cases}");
-        self.bar.set_message(report.name.clone());
-
-        let mut position = Position { case: first - 1, ..Position::default() };
-        for _ in 0..MOST_CRASHES {
-            let has_crashed = self.run_worker(&mut position, start, &mut report)?;
-            // Each further hang would cost the whole timeout.
-            if !has_crashed || self.only_case.is_some() {
-                break;
+        match self.only_case {
+            Some(&Choice::Number(number)) => {
+                let count = cases.len();
+                ensure!(
+                    (1..=count).contains(&number),
+                    "{} has no case {number}; its cases are 1 to {count}",
+                    subject.op
+                );
             }
+            Some(Choice::Recipe(recipe)) => recipe.require_fit(subject.schema())?,
+            None => {}
         }
-        self.bar.set_position(start + cases as u64);
+        let bar_start = self.bar.position();
+        self.bar.set_message(report.name.clone());
+        let symptoms = self.run_cases(subject, &cases, &mut report)?;
+        self.bar.set_position(bar_start + cases.len() as u64);
+        if let Some(cause) = report.refusal_of_start(0).filter(|_| subject.has_files() && symptoms.is_empty()) {
+            bail!("{} refuses the given inputs: {cause}", subject.op);
+        }
+
+        let start = Instant::now();
+        for mut symptom in symptoms {
+            // Each smaller call that hangs would cost the whole timeout.
+            if symptom.fault != Fault::Hang && !matches!(self.only_case, Some(Choice::Recipe(_))) {
+                while let Some(smaller) = self.smaller(subject, &report.name, &symptom, start)? {
+                    symptom = smaller;
+                }
+            }
+            report.findings.push(self.finding(subject, &report.name, symptom));
+        }
         Ok(report)
     }
 
-    /// Runs the cases after `position`, and tells whether the worker crashed.
-    fn run_worker(&self, position: &mut Position, bar_start: u64, report: &mut OpReport) -> Result<bool> {
-        let first = position.case + 1;
-        let mut worker = self.start(&report.name, first).context("cannot start a worker process")?;
-        let mut line = String::new();
-        let mut has_faulted = false;
-        let is_hung = loop {
-            line.clear();
-            let patience = if position.case < first { LONG_TIMEOUT } else { self.timeout(position) };
-            worker.events.get_ref().set_read_timeout(Some(patience))?;
-            let event = match worker.events.read_line(&mut line) {
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => break true,
-                _ => serde_json::from_str(&line),
+    /// Gives the first symptom of each kind.
+    fn run_cases(&self, subject: &Subject, cases: &[Case], report: &mut OpReport) -> Result<Vec<Symptom>> {
+        let is_on_cpu = |case: &&Case| subject.schema().kernels[case.kernel].device == DeviceKind::Cpu;
+        let cpu_cases = cases.iter().filter(is_on_cpu).count();
+        let bar_start = self.bar.position();
+        let start = Instant::now();
+        let mut symptoms: Vec<Symptom> = Vec::new();
+        let mut crashes = 0;
+        let mut watch = self.start(&report.name, &[], self.only_case.cloned().map_or(Work::From(1), Work::Alone))?;
+        loop {
+            let news = watch.next()?;
+            self.bar.set_position(bar_start + watch.case as u64);
+            let start_number = match cases.get(watch.case.wrapping_sub(1)) {
+                Some(&Case { aim: Aim::Start(at), .. }) if self.only_case.is_none() => Some(at),
+                _ => None,
             };
-            match event {
-                Ok(Event::Case { number, is_on_cpu }) => {
-                    *position = Position { case: number, is_on_cpu, ..Position::default() }
+            let mut resume_at = None;
+            match news {
+                News::Passed(visit) => report.pass(watch.case, start_number, &visit),
+                News::Untested { kernel, cause } => report.refuse(kernel, start_number, cause),
+                News::TooSlow => report.slow_cases += 1,
+                News::Found(symptom) => keep(&mut symptoms, symptom),
+                // The first case always ends, however long the user's inputs take.
+                News::Alive if watch.is_on_cpu && watch.case > 1 && start.elapsed() > self.time_limit => {
+                    if self.only_case.is_none() {
+                        report.late_cases = cpu_cases + 1 - watch.case;
+                        resume_at = Some(cpu_cases + 1);
+                    }
                 }
-                Ok(Event::Arguments(arguments)) => (position.arguments, position.step) = (arguments, String::new()),
-                Ok(Event::Step(step)) => position.step = format!(", when run {step}"),
-                Ok(Event::Passed { kernel, gradients }) => report.pass(position.case, kernel, gradients),
-                Ok(Event::Untested { kernel, cause }) => report.refuse(kernel, cause),
-                Ok(Event::TooSlow) => report.slow_cases += 1,
-                Ok(Event::Found(fault, message)) => {
-                    has_faulted |= fault == Fault::Crash;
-                    report.add(self.finding(&report.name, fault, message, position), "");
+                News::Alive => {}
+                News::Died(symptom) => {
+                    if let Some(symptom) = symptom {
+                        keep(&mut symptoms, symptom);
+                    }
+                    crashes += 1;
+                    resume_at = Some(watch.case + 1);
                 }
-                Ok(Event::Done) => return Ok(false),
-                Err(_) => break false,
+                // Each further hang would cost the whole timeout.
+                News::Hung(symptom) => {
+                    keep(&mut symptoms, symptom);
+                    break;
+                }
+                News::Done => break,
             }
-            self.bar.set_position(bar_start + position.case as u64);
-        };
-
-        if is_hung {
-            ensure!(position.case >= first, "the plugin hangs while it is loaded");
-            let message = format!("it hangs: a call took over {:?}{}", self.timeout(position), position.step);
-            report.add(self.finding(&report.name, Fault::Hang, message, position), "");
-            return Ok(false);
+            match resume_at {
+                Some(next) if next > cases.len() || crashes == MOST_CRASHES || self.only_case.is_some() => break,
+                Some(next) => watch = self.start(&report.name, &symptoms, Work::From(next))?,
+                None => {}
+            }
         }
-        // A process closes its socket only after its status is settled, so this ends just one that spoke nonsense.
-        worker.process.kill()?;
-        let (status, last_words) = (worker.process.wait()?.to_string(), worker.last_words()?);
-        ensure!(position.case >= first, "the worker process ended before its first case ({status}){last_words}");
-        if !has_faulted {
-            let message = format!("it crashes the process ({status}){}{last_words}", position.step);
-            report.add(self.finding(&report.name, Fault::Crash, message, position), &status);
+        Ok(symptoms)
+    }
+
+    /// The same fault in a smaller call, if one shows it before the time for shrinking is up.
+    fn smaller(&self, subject: &Subject, op: &str, symptom: &Symptom, start: Instant) -> Result<Option<Symptom>> {
+        let Some(recipe) = &symptom.recipe else { return Ok(None) };
+        let is_on_cpu = subject.schema().kernels[recipe.kernel].device == DeviceKind::Cpu;
+        let limit = if is_on_cpu { self.time_limit } else { self.time_limit.max(LONG_TIMEOUT) } / 3;
+        let mut untried = shrink::smaller(subject, recipe)?;
+        while !untried.is_empty() {
+            let mut watch = self.start(op, &[], Work::Recipes(untried.clone()))?;
+            loop {
+                // A fault that a CUDA case showed on the CPU is not this one.
+                let is_same = |found: &Symptom| {
+                    found.is_like(symptom) && found.recipe.as_ref().is_some_and(|own| own.kernel == recipe.kernel)
+                };
+                match watch.next()? {
+                    News::Found(found) | News::Died(Some(found)) if is_same(&found) => return Ok(Some(found)),
+                    News::Hung(_) | News::Done => return Ok(None),
+                    _ if start.elapsed() > limit => return Ok(None),
+                    News::Died(_) => break,
+                    _ => {}
+                }
+            }
+            untried.drain(..watch.case);
         }
-        Ok(true)
+        Ok(None)
     }
 
-    fn timeout(&self, position: &Position) -> Duration {
-        self.timeout.unwrap_or(if position.is_on_cpu { CPU_TIMEOUT } else { LONG_TIMEOUT })
+    fn start(&self, op: &str, known: &[Symptom], work: Work) -> Result<Watch> {
+        let known = known.iter().map(|symptom| symptom.fault).collect();
+        let job = Job { op: op.into(), seed: self.seed, given: self.given.clone(), known, work };
+        Watch::start(self.library, self.reference, &job, self.timeout)
     }
 
-    fn start(&self, op: &str, first: usize) -> Result<Worker> {
-        let ((ours, theirs), stderr) = (UnixStream::pair()?, tempfile::tempfile()?);
-        let mut command = this_program("opdock");
-        command.arg("check-worker").args(self.only_case.map(|_| "--alone")).arg("--").arg(self.library);
-        // The host's copies of strided tensors are meant, and must not pass for the plugin's last words.
-        command.env("OPDOCK_LOG", "warn,opdock::copy=off");
-        command.args([op, &self.seed.to_string(), &first.to_string()]);
-        let process = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(stderr.try_clone()?).spawn()?;
-        Ok(Worker { process, events: BufReader::new(ours), stderr })
-    }
+    fn finding(&self, subject: &Subject, op: &str, symptom: Symptom) -> Finding {
+        let Symptom { fault, message, recipe, arguments, .. } = symptom;
+        let case = arguments.or_else(|| recipe.as_ref().map(|recipe| recipe.describe(subject.schema())));
+        let recipe = recipe.map(|recipe| recipe.to_string());
 
-    fn finding(&self, op: &str, kind: Fault, message: String, position: &Position) -> Finding {
-        let mut words =
-            vec![op.into(), "--seed".into(), self.seed.to_string(), "--case".into(), position.case.to_string()];
-        if let Some(timeout) = self.timeout.filter(|_| kind == Fault::Hang) {
+        let mut words = vec![op.to_owned()];
+        words.extend(
+            self.given.inputs.iter().flat_map(|input| ["-i".into(), format!("{}={}", input.name, input.value)]),
+        );
+        words.extend(recipe.iter().flat_map(|recipe| ["--case".into(), recipe.clone()]));
+        if let Some(timeout) = self.timeout.filter(|_| fault == Fault::Hang) {
             words.extend(["--timeout".into(), timeout.as_secs_f64().to_string()]);
         }
-        Finding { kind, message, case: position.arguments.clone(), reproduce: self.command(&words) }
+        Finding { kind: fault, message, case: case.unwrap_or_default(), recipe, reproduce: self.command(&words) }
     }
 
     /// A shell command that checks this plugin again.
@@ -158,28 +194,8 @@ impl Supervisor<'_> {
     }
 }
 
-struct Worker {
-    process: Child,
-    events: BufReader<UnixStream>,
-    stderr: File,
-}
-
-impl Worker {
-    /// The last line on its stderr, to be put after a message.
-    fn last_words(&mut self) -> Result<String> {
-        let length = self.stderr.metadata()?.len();
-        self.stderr.seek(SeekFrom::Start(length.saturating_sub(400)))?;
-        let mut bytes = Vec::new();
-        self.stderr.read_to_end(&mut bytes)?;
-        let text = String::from_utf8_lossy(&bytes);
-        let line = text.lines().rfind(|line| !line.trim().is_empty() && !line.starts_with("note: "));
-        Ok(line.map(|line| format!("; it last printed {:?}", line.trim())).unwrap_or_default())
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait();
+fn keep(symptoms: &mut Vec<Symptom>, symptom: Symptom) {
+    if !symptoms.iter().any(|known| known.is_like(&symptom)) {
+        symptoms.push(symptom);
     }
 }

@@ -2,17 +2,17 @@
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use opdock_host::{LoadOptions, cuda};
 use serde_json::json;
 
 use crate::{
     check::{
-        Fault,
-        report::{Finding, Status},
-        supervisor::{LONG_TIMEOUT, Supervisor},
-        worker,
+        self, Fault, Given, LONG_TIMEOUT, Subject,
+        report::{Finding, OpReport, Status},
+        supervisor::Supervisor,
+        worker::Choice,
     },
     emulate,
     flags::seconds,
@@ -30,12 +30,20 @@ pub struct Args {
     /// The ops to test, each as NAME or NAME@VERSION (default: all)
     #[arg(value_name = "OP")]
     ops: Vec<String>,
+    #[command(flatten)]
+    given: Given,
     /// Decides the invented inputs
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// Run only the case with this number, as a finding names it
-    #[arg(long, value_name = "N", requires = "ops")]
-    case: Option<usize>,
+    /// Run only one case: as a finding gives it, or by its number
+    #[arg(long, value_name = "CASE", requires = "ops", value_parser = case)]
+    case: Option<Choice>,
+    /// An op that could not be tested is a failure
+    #[arg(long)]
+    strict: bool,
+    /// How long one op's cases may take on the CPU. The rest are left out, and the report says so
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "7")]
+    time_limit: Duration,
     /// A call that takes longer counts as a hang (default: 10, and 60 on CUDA)
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
@@ -44,6 +52,13 @@ pub struct Args {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// The socket on which `opdock.testing` answers for the user's reference function
+    #[arg(long, hide = true)]
+    reference: Option<PathBuf>,
+}
+
+fn case(text: &str) -> Result<Choice> {
+    text.parse().map(Choice::Number).or_else(|_| text.parse().map(Choice::Recipe))
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -57,25 +72,40 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let named = args.ops.iter().map(|name| plugin::op(&plugin, name));
     let ops: Vec<_> = if args.ops.is_empty() { plugin.ops().collect() } else { named.collect::<Result<_>>()? };
 
+    let has_arguments = !(args.given.inputs.is_empty() && args.given.params.is_empty());
+    ensure!(ops.len() == 1 || !has_arguments, "-i and -p are for one op, but {} are named", ops.len());
+    let subjects = ops.into_iter().map(|op| Subject::new(op, &args.given)).collect::<Result<Vec<_>>>()?;
+
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} cases  {msg}")?;
-    let bar = ProgressBar::new(ops.iter().map(worker::case_count).sum::<usize>() as u64).with_style(style);
-    let Args { seed, case: only_case, timeout, .. } = args;
-    let supervisor = Supervisor { plugin: &args.plugin, library: &library, seed, only_case, timeout, bar: &bar };
+    let cases: usize = subjects.iter().map(|subject| check::schedule(subject).len()).sum();
+    let bar = ProgressBar::new(cases as u64).with_style(style);
+    let supervisor = Supervisor {
+        plugin: &args.plugin,
+        library: &library,
+        given: &args.given,
+        reference: args.reference.as_deref(),
+        seed: args.seed,
+        only_case: args.case.as_ref(),
+        timeout: args.timeout,
+        time_limit: args.time_limit,
+        bar: &bar,
+    };
 
     let build_fault = plugin.manifest().aborts_on_panic.then(|| Finding {
         kind: Fault::PanicAbort,
         message: "it was built with panic=abort, so a panic in it ends the host's process".into(),
         case: String::new(),
+        recipe: None,
         reproduce: supervisor.command(&[]),
     });
     if let Some(finding) = build_fault.as_ref().filter(|_| !args.json) {
         say!("FAILED    the build\n{finding}")?;
     }
     let mut reports = Vec::new();
-    for op in &ops {
-        let report = supervisor.check(op)?;
+    for subject in &subjects {
+        let report = supervisor.check(subject)?;
         if !args.json {
-            bar.suspend(|| say!("{}", report.to_text(only_case.is_none())))?;
+            bar.suspend(|| say!("{}", report.to_text()))?;
         }
         reports.push(report);
     }
@@ -84,15 +114,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let count = |status| reports.iter().filter(|report| report.status() == status).count();
     let [passed, failed, untested] = [Status::Passed, Status::Failed, Status::Untested].map(count);
     let is_emulated = cuda::driver().is_ok() && cuda::is_emulated();
+    // Ops that need a newer opdock were not run either.
+    let untested = untested + if args.strict && args.ops.is_empty() { plugin.manifest().skipped_ops.len() } else { 0 };
     if args.json {
-        let ops: Vec<_> = reports.iter().map(|report| report.to_json(only_case.is_none())).collect();
-        let (name, findings) = (plugin.name(), build_fault.as_slice());
-        say!(
-            "{:#}",
-            json!({"report_version": REPORT_VERSION, "plugin": name, "seed": seed, "emulated": is_emulated, "findings": findings, "ops": ops})
-        )?;
+        let report = json!({
+            "report_version": REPORT_VERSION,
+            "plugin": plugin.name(),
+            "seed": args.seed,
+            "strict": args.strict,
+            "emulated": is_emulated,
+            "findings": build_fault.as_slice(),
+            "ops": reports.iter().map(OpReport::to_json).collect::<Vec<_>>(),
+        });
+        say!("{report:#}")?;
     } else {
-        let counts = [(passed, "passed"), (failed, "failed"), (untested, "untested")];
+        let untested_means = if args.strict { "untested, which fails with --strict" } else { "untested" };
+        let counts = [(passed, "passed"), (failed, "failed"), (untested, untested_means)];
         let counts: Vec<_> =
             counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect();
         say!("\n{}: {}", plugin.name(), if counts.is_empty() { "no op to test".into() } else { counts.join(", ") })?;
@@ -101,6 +138,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     // A case that found a fault may be refused or empty once that is mended.
-    let is_clean = failed == 0 && build_fault.is_none() && (passed > 0 || only_case.is_some());
-    Ok(if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let has_tested = (passed > 0 || args.case.is_some()) && !(args.strict && untested > 0);
+    Ok(if has_tested && failed == 0 && build_fault.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,6 +1,7 @@
-//! Random inputs, of the sizes that `--dim` gives or else of sizes that fit a budget.
+//! Random inputs, of the sizes that `--dim` or an example gives, or else of sizes that fit a budget.
 
 use anyhow::{Context, Result, bail, ensure};
+use opdock_cli::scalar::filled;
 use opdock_host::{
     Argument, BoundOp, DType, Layout, TensorSpec,
     manifest::{ArgSchema, DeviceKind, KernelSchema},
@@ -8,7 +9,7 @@ use opdock_host::{
 
 use crate::{
     arguments::{self, Tensors},
-    invent::{self, Random, Sizes},
+    invent::{self, InputShapes, Random, Sizes, Start},
 };
 
 /// A size that `--dim` does not give is the first of these that fits the budget.
@@ -22,8 +23,9 @@ const ELLIPSIS: &str = "...";
 /// A `--dim` flag: a name or `...`, and its sizes.
 pub type Dim = (String, Vec<usize>);
 
-fn sizes(op: &BoundOp, dims: &[Dim], default: usize) -> Result<Sizes> {
+fn sizes(op: &BoundOp, start: &Start, dims: &[Dim], default: usize) -> Result<Sizes> {
     let mut sizes = Sizes { named: Default::default(), ellipsis: vec![default], other: default };
+    start.impose_on(&mut sizes);
     let mut open = vec![ELLIPSIS.to_owned()];
     for name in invent::size_names(op.schema())? {
         match op.param(&name).and_then(|value| value.as_int()?.try_into().ok()) {
@@ -41,13 +43,27 @@ fn sizes(op: &BoundOp, dims: &[Dim], default: usize) -> Result<Sizes> {
     }
     let mut fixed: Vec<_> = op.params().map(|(name, _)| name).collect();
     fixed.extend(dims.iter().map(|(name, _)| name.as_str()));
+    fixed.extend(start.named.keys().map(String::as_str));
     sizes.make_whole(op.schema(), &fixed)?;
     Ok(sizes)
 }
 
 /// The inputs' shapes, with the largest default size that fits the budget.
-fn shapes(op: &BoundOp, dims: &[Dim], kernel: &KernelSchema) -> Result<Vec<Vec<usize>>> {
-    let with_default = |size| sizes(op, dims, size)?.shapes(op.schema());
+fn shapes(op: &BoundOp, start: &Start, dims: &[Dim], kernel: &KernelSchema) -> Result<Vec<InputShapes>> {
+    let is_changed = |input: &ArgSchema| match input.shape.as_ref().or(input.shape_of.as_ref()) {
+        Some(_) => !dims.is_empty(),
+        None => dims.iter().any(|(name, _)| name == ELLIPSIS),
+    };
+    let with_default = |size| -> Result<Vec<InputShapes>> {
+        let shapes = sizes(op, start, dims, size)?.shapes(op.schema())?;
+        let each =
+            op.schema().inputs.iter().zip(shapes).zip(&start.shapes).map(|((input, shape), known)| match known {
+                Some(known) if is_changed(input) => vec![shape; known.len()],
+                Some(known) => known.clone(),
+                None => vec![shape; if input.list { LIST_LENGTH } else { 1 }],
+            });
+        Ok(each.collect())
+    };
     let smallest = with_default(1)?;
     let limit = memory_needed(op, &smallest, kernel).saturating_add(BUDGET);
     for size in DEFAULT_SIZES {
@@ -60,10 +76,11 @@ fn shapes(op: &BoundOp, dims: &[Dim], kernel: &KernelSchema) -> Result<Vec<Vec<u
 }
 
 /// The bytes in inputs of these shapes, and in the outputs as far as the op can tell them.
-fn memory_needed(op: &BoundOp, shapes: &[Vec<usize>], kernel: &KernelSchema) -> usize {
-    let inputs = op.schema().inputs.iter().zip(shapes).zip(&kernel.inputs).map(|((input, shape), key)| {
-        let spec = TensorSpec::new(shape.iter().copied(), key.dtype).with_layout(key.layout());
-        arguments::argument(input, vec![spec; tensor_count(input)])
+fn memory_needed(op: &BoundOp, shapes: &[InputShapes], kernel: &KernelSchema) -> usize {
+    let inputs = op.schema().inputs.iter().zip(shapes).zip(&kernel.inputs).map(|((input, shapes), key)| {
+        let specs =
+            shapes.iter().map(|shape| TensorSpec::new(shape.iter().copied(), key.dtype).with_layout(key.layout()));
+        arguments::argument(input, specs.collect())
     });
     let inputs: Vec<_> = inputs.collect();
     let outputs = op.infer(&inputs).map(Vec::from_iter).unwrap_or_default();
@@ -77,24 +94,27 @@ fn memory_needed(op: &BoundOp, shapes: &[Vec<usize>], kernel: &KernelSchema) -> 
     bytes.fold(0, usize::saturating_add)
 }
 
-fn tensor_count(input: &ArgSchema) -> usize {
-    if input.list { LIST_LENGTH } else { 1 }
-}
-
-pub fn random(bound: &BoundOp, dims: &[Dim], device: DeviceKind) -> Result<Tensors> {
+pub fn random(bound: &BoundOp, start: &Start, dims: &[Dim], device: DeviceKind) -> Result<Tensors> {
     let op = bound.schema();
     let kernels = op.kernels.iter().filter(|kernel| kernel.device == device && !kernel.trimmed);
     let takes_f32 = |kernel: &KernelSchema| kernel.inputs.iter().any(|key| key.dtype == DType::F32);
     let kernel = kernels.min_by_key(|kernel| !takes_f32(kernel));
     let kernel = kernel.with_context(|| format!("`{}` has no {device} kernel, or it was trimmed", op.name))?;
 
-    let shapes = shapes(bound, dims, kernel)?;
-    let smallest_size = shapes.iter().flatten().copied().min().unwrap_or(1);
+    let shapes = shapes(bound, start, dims, kernel)?;
+    let smallest_size = shapes.iter().flatten().flatten().copied().min().unwrap_or(1);
     let mut random =
         Random { rng: fastrand::Rng::with_seed(0), integer_bound: smallest_size, row_entries: ROW_ENTRIES };
-    let inputs = op.inputs.iter().zip(&shapes).zip(&kernel.inputs).map(|((input, shape), &key)| {
-        let tensors = (0..tensor_count(input)).map(|_| random.tensor(shape, key)).collect::<Result<_>>();
-        Ok(arguments::argument(input, tensors.with_context(|| format!("input `{}` of shape {shape:?}", input.name))?))
-    });
-    inputs.collect()
+    let mut inputs = Vec::new();
+    for (at, (input, &key)) in op.inputs.iter().zip(&kernel.inputs).enumerate() {
+        let tensors = shapes[at].iter().map(|shape| {
+            let tensor = match start.numbers[at].as_ref().filter(|_| key.index.is_none()) {
+                Some(declared) => filled(shape, key.dtype.into(), |at| declared.number(at, key.dtype, &mut random.rng)),
+                None => random.tensor(shape, key),
+            };
+            tensor.with_context(|| format!("input `{}` of shape {shape:?}", input.name))
+        });
+        inputs.push(arguments::argument(input, tensors.collect::<Result<_>>()?));
+    }
+    Ok(inputs)
 }

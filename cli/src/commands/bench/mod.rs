@@ -3,17 +3,21 @@
 mod inputs;
 mod traffic;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use inputs::Dim;
 use opdock_cli::files::Reader;
-use opdock_host::{Argument, BoundOp, CallOptions, Device, Layout, Output, Stream, Tensor, cuda, manifest::DeviceKind};
+use opdock_host::{
+    Argument, BoundOp, CallOptions, Device, Layout, Op, Output, Stream, Tensor, cuda,
+    manifest::{DeviceKind, ExampleSchema},
+};
 use serde_json::{Value, json};
 
 use crate::{
     arguments, emulate,
     flags::{CallFlags, Named},
+    invent::Start,
     plugin, preview,
     stdio::say,
     timing::{self, Timing},
@@ -33,6 +37,9 @@ pub struct Args {
     /// A size in the shape patterns of random inputs, such as d=4096, or ...=8,512 for `...` and inputs with no pattern
     #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim, conflicts_with = "inputs")]
     dims: Vec<Dim>,
+    /// Which of the op's declared examples gives the sizes, params and values that no flag gives (default: its first)
+    #[arg(long, value_name = "N", conflicts_with = "inputs")]
+    example: Option<NonZeroUsize>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -46,12 +53,14 @@ fn dim(text: &str) -> Result<Dim> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     args.flags.limit_threads();
-    let op = args.flags.allow_fallback(args.flags.bind(&plugin::op(&plugin::load(&args.plugin)?, &args.op)?)?);
+    let op = plugin::op(&plugin::load(&args.plugin)?, &args.op)?;
+    let start = start(&op, &args)?;
+    let op = args.flags.allow_fallback(args.flags.bind_over(&op, &start.params)?);
     let (device, kernels) = (args.flags.device(), &op.schema().kernels);
     let falls_back = args.flags.cpu_fallback && !kernels.iter().any(|kernel| kernel.device == device.kind());
     let kernel_device = if falls_back { DeviceKind::Cpu } else { device.kind() };
     let inputs = match args.flags.inputs.as_slice() {
-        [] => inputs::random(&op, &args.dims, kernel_device)?,
+        [] => inputs::random(&op, &start, &args.dims, kernel_device)?,
         flags => arguments::read_inputs(op.op(), &arguments::input_files(op.op(), flags)?, &mut Reader::default())?,
     };
     let mut inputs = arguments::place_inputs(op.schema(), inputs, device)?;
@@ -73,6 +82,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The example to time. One that says nothing stands in where the op declares none, or files are given.
+fn start(op: &Op, args: &Args) -> Result<Start> {
+    let examples = &op.schema().examples;
+    let example = match args.example.map(NonZeroUsize::get) {
+        Some(number) => {
+            let missing = || format!("{op} has no example {number}; it declares {}", examples.len());
+            Some(examples.get(number - 1).with_context(missing)?)
+        }
+        None => examples.first().filter(|_| args.flags.inputs.is_empty()),
+    };
+    Start::of_example(op.schema(), example.unwrap_or(&ExampleSchema::default()))
 }
 
 /// Mutated inputs are not restored between calls, which could take far longer than the calls do.

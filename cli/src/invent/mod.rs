@@ -1,4 +1,6 @@
-//! Inputs made up from an op's schema alone.
+//! Inputs made up from an op's schema, and from what a [`Start`] already knows of them.
+
+mod start;
 
 use std::collections::BTreeMap;
 
@@ -9,6 +11,8 @@ use opdock_host::{
     DType, DimOp, Format, Tensor,
     manifest::{ArgSchema, Axis, Expr, KernelArg, OpSchema, Pattern},
 };
+
+pub use start::{Declared, InputShapes, Start};
 
 /// How far a size is raised at a time, and how often, in search of sizes that a pattern's arithmetic allows.
 const LONGEST_RAISE: usize = 4096;
@@ -95,7 +99,7 @@ impl Sizes {
         *self.named.get(name).unwrap_or(&self.other)
     }
 
-    fn size_of(&self, expr: &Expr) -> Option<usize> {
+    pub fn size_of(&self, expr: &Expr) -> Option<usize> {
         self.value_of(expr)?.try_into().ok()
     }
 
@@ -133,6 +137,13 @@ pub fn size_names(op: &OpSchema) -> Result<Vec<String>> {
 
 pub fn pattern(arg: &ArgSchema) -> Result<Option<Pattern>> {
     Ok(arg.shape.as_deref().map(str::parse).transpose()?)
+}
+
+/// What a pattern says of each axis of a tensor with this rank. If it does not fit that, it says nothing.
+pub fn axes_at_rank(pattern: &Pattern, rank: usize) -> Vec<&Axis> {
+    let spare = rank.checked_sub(pattern.min_rank()).filter(|&spare| spare == 0 || pattern.has_ellipsis());
+    let Some(spare) = spare else { return vec![&Axis::Any; rank] };
+    pattern.axes().iter().flat_map(|axis| vec![axis; if *axis == Axis::Ellipsis { spare } else { 1 }]).collect()
 }
 
 /// Makes tensors of random values, the same for the same seed.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use opdock_host::manifest::{ArgSchema, Axis, OpSchema};
 
-use crate::invent::{self, Sizes};
+use crate::invent::{self, InputShapes, Sizes, Start};
 
 /// How large the tensors of a case are.
 pub struct Scale {
@@ -15,7 +15,7 @@ pub struct Scale {
     /// The range of most sizes.
     sizes: RangeInclusive<usize>,
     /// Sizes that each stand in some place.
-    notable: &'static [usize],
+    pub notable: &'static [usize],
     /// Large enough to be slow, or to be shared among threads.
     pub is_large: bool,
 }
@@ -28,8 +28,10 @@ const fn large(ranks: RangeInclusive<usize>, sizes: RangeInclusive<usize>, notab
     Scale { ranks, sizes, notable, is_large: true }
 }
 
-/// Sizes on and just past the widths of vectors and tiles. None is over four times the longest before it, so that an
-/// op whose time is quadratic shows itself slow before it looks hung.
+/// Small, but with no size of 1, which would pass an op's checks by chance.
+pub const MODEST: &Scale = &small(1..=3, 2..=4, &[]);
+
+/// Sizes on and just past the widths of vectors and tiles.
 pub const SCALES: &[Scale] = &[
     small(1..=2, 1..=2, &[]),
     small(0..=0, 1..=1, &[]),
@@ -49,15 +51,15 @@ pub const SCALES: &[Scale] = &[
     large(1..=2, 1..=4, &[1024]),
     large(2..=3, 1..=3, &[67, 70, 75]),
     large(1..=2, 1..=3, &[4096]),
-    large(2..=2, 3..=9, &[263, 271]),
-    large(2..=2, 1..=3, &[4099, 19]),
-    large(1..=2, 2..=5, &[16_387]),
-    large(1..=2, 1..=2, &[65_549]),
+    large(2..=2, 1..=2, &[263, 271]),
+    large(2..=2, 1..=2, &[4099, 19]),
+    large(1..=2, 1..=2, &[16_387]),
+    large(1..=2, 1..=1, &[65_549]),
 ];
 
 pub struct Shapes {
     /// For each input, the shape of each of its tensors. An absent input has none.
-    pub inputs: Vec<Vec<Vec<usize>>>,
+    pub inputs: Vec<InputShapes>,
     /// The named sizes, some of which are params.
     pub named: BTreeMap<String, usize>,
     /// A shape of this scale, which serves an op with no inputs.
@@ -65,11 +67,35 @@ pub struct Shapes {
 }
 
 pub fn propose(op: &OpSchema, scale: &Scale, rng: &mut Rng) -> Result<Shapes> {
-    let (sizes, declared) = declared_shapes(op, scale, rng)?;
+    let sizes = sizes(op, scale, rng)?;
+    with_sizes(op, sizes, scale, rng)
+}
+
+/// The shapes of a start. Inputs that it leaves open are `as_declared`, which means present, or else guessed.
+pub fn complete(op: &OpSchema, start: &Start, scale: &Scale, as_declared: bool, rng: &mut Rng) -> Result<Shapes> {
+    let mut sizes = sizes(op, scale, rng)?;
+    start.impose_on(&mut sizes);
+    sizes.make_whole(op, &Vec::from_iter(start.named.keys().map(String::as_str)))?;
+    let declared = sizes.shapes(op)?;
+    let mut shapes = with_sizes(op, sizes, scale, rng)?;
+    for (at, (known, declared)) in start.shapes.iter().zip(declared).enumerate() {
+        let source = op.inputs[at].shape_of.as_deref().and_then(|name| op.input_index(name));
+        shapes.inputs[at] = match (known, source.and_then(|source| shapes.inputs[source].first())) {
+            (Some(known), _) => known.clone(),
+            (None, Some(shape)) if !op.inputs[at].list => vec![shape.clone()],
+            _ if as_declared => vec![declared],
+            _ => continue,
+        };
+    }
+    Ok(shapes)
+}
+
+fn with_sizes(op: &OpSchema, sizes: Sizes, scale: &Scale, rng: &mut Rng) -> Result<Shapes> {
+    let declared = sizes.shapes(op)?;
     let pool: Vec<_> = declared.iter().flatten().copied().chain([1, sizes.other]).collect();
     let list_length = rng.usize(1..=3);
 
-    let mut inputs: Vec<Vec<Vec<usize>>> = Vec::new();
+    let mut inputs: Vec<InputShapes> = Vec::new();
     for (input, mut shape) in op.inputs.iter().zip(declared) {
         let count = match input {
             ArgSchema { optional: true, .. } if rng.usize(..3) == 0 => 0,
@@ -100,8 +126,8 @@ pub fn propose(op: &OpSchema, scale: &Scale, rng: &mut Rng) -> Result<Shapes> {
     Ok(Shapes { inputs, named: sizes.named, spare: sizes.ellipsis })
 }
 
-/// One shape for each input, in which the scale's notable sizes stand if they can.
-fn declared_shapes(op: &OpSchema, scale: &Scale, rng: &mut Rng) -> Result<(Sizes, Vec<Vec<usize>>)> {
+/// Sizes among which the scale's notable ones stand, if they can.
+fn sizes(op: &OpSchema, scale: &Scale, rng: &mut Rng) -> Result<Sizes> {
     let mut draw = || rng.usize(scale.sizes.clone());
     let named = invent::size_names(op)?.into_iter().map(|name| (name, draw())).collect();
     let mut sizes = Sizes { named, other: draw(), ellipsis: Vec::new() };
@@ -130,8 +156,7 @@ fn declared_shapes(op: &OpSchema, scale: &Scale, rng: &mut Rng) -> Result<(Sizes
         }
     }
     sizes.make_whole(op, &[])?;
-    let shapes = sizes.shapes(op)?;
-    Ok((sizes, shapes))
+    Ok(sizes)
 }
 
 /// What a later input with no pattern often is: like the first, but for one axis; a part of it; or all its own.
@@ -156,9 +181,6 @@ fn open_axes(input: &ArgSchema, rank: usize) -> Result<Vec<usize>> {
     let Some(pattern) = invent::pattern(input)? else {
         return Ok((0..rank).collect());
     };
-    let is_open = pattern.axes().iter().flat_map(|axis| match axis {
-        Axis::Ellipsis => vec![false; rank - pattern.min_rank()],
-        other => vec![*other == Axis::Any],
-    });
-    Ok(is_open.enumerate().filter_map(|(axis, is_open)| is_open.then_some(axis)).collect())
+    let axes = invent::axes_at_rank(&pattern, rank).into_iter().enumerate();
+    Ok(axes.filter(|(_, axis)| **axis == Axis::Any).map(|(at, _)| at).collect())
 }
