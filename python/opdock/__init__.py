@@ -40,10 +40,11 @@ if _typing.TYPE_CHECKING:
     from . import cuda as cuda
     from . import jax as jax
     from . import onnx as onnx
+    from . import testing as testing
     from . import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("cuda", "torch", "jax", "onnx"):
+        if name in ("cuda", "torch", "jax", "onnx", "testing"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ import pytest
 import opdock
 import opdock.jax
 import opdock.onnx
+import opdock.testing
 import opdock.torch
 from conftest import ROOT
 from opdock._errors import make_error
@@ -21,6 +22,7 @@ NAMES = {
     opdock.cuda: "Traffic emulate is_emulated take_traffic to_device",
     opdock.jax: "TARGET Functions functions",
     opdock.onnx: "register translations",
+    opdock.testing: "check",
     opdock.torch: "register",
 }
 KINDS = {
@@ -42,7 +44,7 @@ def public(names):
 def test_a_module_shows_only_its_documented_names(module):
     names = NAMES[module].split()
     assert module.__all__ == names
-    assert public(dir(module)) - {"cuda", "jax", "onnx", "torch"} == set(names)
+    assert public(dir(module)) - {"cuda", "jax", "onnx", "testing", "torch"} == set(names)
     assert module.__doc__ and all(getattr(module, name).__doc__ for name in names)
 
 
