@@ -12,6 +12,9 @@ struct InferenceOps;
 #[doc = include_str!("../../docs/signatures.md")]
 struct Signatures;
 
+#[doc = include_str!("../../docs/check.md")]
+struct Check;
+
 #[doc = include_str!("../../docs/trimming.md")]
 struct Trimming;
 
