@@ -63,9 +63,12 @@ def test_a_failure_is_shrunk_and_passes_once_it_is_mended(opdock, libraries, fau
 
 def test_a_choosy_op_is_reached_with_no_help(opdock, libraries):
     reached = check(opdock, libraries["first"], "attention")["reached"]
-    assert set(reached["sizes"]["d"]["ran"]) - {0} == {32, 64, 128}
+    # With a `d` of 0 the output is empty, so the host does not ask the kernel.
+    assert reached["sizes"]["d"]["ran"] == [0, 32, 64, 128]
     assert {"1", "odd", "over 256"} <= set(reached["sizes"]["d"]["not_run"])
-    assert set(reached["sizes"]["block"]["ran"]) - {0} == {8, 16}
+    assert reached["sizes"]["block"]["ran"] == [8, 16]
+    assert reached["sizes"]["hq"]["not_run"] == []
+    assert reached["inputs"]["lengths"]["integers"]["limit"] == "up to block * m"
     assert reached["always_equal"] == [] and reached["independent"] == {"ran": ["s"], "not_run": []}
 
 
@@ -81,9 +84,9 @@ def test_indices_cover_their_whole_range(opdock, op, limits):
     reached = check(opdock, PLUGIN_DIR / "libllm.so", op)["reached"]
     for name, limit in limits.items():
         integers = reached["inputs"][name]["integers"]
-        assert integers["limit"] == limit and integers["lowest"] <= 0 and integers["highest"] > 200
+        assert integers["limit"] == limit and integers["lowest"] <= 0 and integers["highest"] >= 2**16
     assert reached["always_equal"] == []
-    assert all(size["ran"][-1] > 200 for size in reached["sizes"].values())
+    assert all(size["ran"][-1] > 256 for size in reached["sizes"].values())
 
 
 def test_the_report_says_what_did_not_run(opdock, declared):

@@ -243,9 +243,13 @@ impl Integers {
 }
 
 fn any(count: usize, low: i64, high: i64, rng: &mut Rng) -> Vec<i64> {
-    let mut integers: Vec<_> = (0..count).map(|_| rng.i64(low..=high)).collect();
+    // Few cases have a long range, and an overflow shows at its top. The op may read only some of the integers.
+    let top = (high - low) / 256;
+    let is_long = top > 0;
+    let draw = |_| if is_long && rng.usize(..4) == 0 { rng.i64(high - top..=high) } else { rng.i64(low..=high) };
+    let mut integers: Vec<_> = (0..count).map(draw).collect();
     for end in [low, high] {
-        if rng.usize(..count + 3) > 2 {
+        if is_long && end == high || rng.usize(..count + 3) > 2 {
             integers[rng.usize(..count)] = end;
         }
     }

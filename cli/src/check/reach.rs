@@ -74,11 +74,6 @@ impl Visit {
             gradients: 0,
         }
     }
-
-    /// For a call with wild indices, which say nothing of the range that was covered.
-    pub fn forget_integers(&mut self) {
-        self.integers.clear();
-    }
 }
 
 /// The integers that one input had.
@@ -159,9 +154,13 @@ impl Reach {
         self.independent_axes.extend(visit.independent_axis.clone());
     }
 
-    /// A size counts if it is 0 or no other is, since an empty call does not use the others.
+    /// Of an empty call only the zeros count. If the host answered it without the kernel, so does only a lone zero, since
+    /// the kernel might have refused a second.
     fn add_sizes(&mut self, visit: &Visit) {
         let sizes = self.form.sizes(&visit.shapes, &visit.params);
+        if visit.is_idle && sizes.iter().filter(|size| size.value == 0).count() > 1 {
+            return;
+        }
         for size in sizes.iter().filter(|size| visit.is_solid || size.value == 0) {
             let name = match size.places.first().filter(|_| !size.is_named) {
                 Some(place) => format!("axes of {}", self.schema().inputs[place.input].name),

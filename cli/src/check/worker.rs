@@ -149,8 +149,13 @@ impl Worker<'_> {
                 return Ok(Event::TooSlow);
             }
             let seed = Rng::with_seed(self.seed).u64(..) ^ Rng::with_seed(case.number as u64).u64(..);
-            let found = self.search.find(case, &mut Rng::with_seed(seed));
+            let rng = &mut Rng::with_seed(seed);
+            let found = self.search.find(case, rng);
+            let wild = found.as_ref().ok().and_then(|found| Search::wild_variant(found, rng));
             let (visit, is_slow) = self.examine(found)?;
+            if let Some(recipe) = wild.filter(|_| !case.aim.is_large()) {
+                unless_refused(self.examine_recipe(&recipe))?;
+            }
             // The user's own call says nothing of the invented ones.
             if is_slow && !matches!(case.aim, Aim::Start(_)) {
                 self.slow_tracks.push(track);
@@ -164,12 +169,14 @@ impl Worker<'_> {
     }
 
     fn recipe(&mut self, number: usize, recipe: &Recipe) -> Next {
-        let outcome = self.begin(number, recipe.kernel).and_then(|_| {
-            let reference = self.search.attempt(recipe);
-            let found = reference.map(|reference| Accepted { recipe: recipe.clone(), reference, limits: Vec::new() });
-            Ok(Event::Passed(self.examine(found)?.0))
-        });
-        self.report(recipe.kernel, outcome)
+        let outcome = self.begin(number, recipe.kernel).and_then(|_| self.examine_recipe(recipe));
+        self.report(recipe.kernel, outcome.map(Event::Passed))
+    }
+
+    fn examine_recipe(&mut self, recipe: &Recipe) -> Outcome<Visit> {
+        let reference = self.search.attempt(recipe);
+        let found = reference.map(|reference| Accepted { recipe: recipe.clone(), reference, limits: Vec::new() });
+        Ok(self.examine(found)?.0)
     }
 
     /// Announces a case, and gives its device.
@@ -219,10 +226,6 @@ impl Worker<'_> {
         }
         if origin.is_none() {
             visit.limits = limits.into_iter().map(|(input, limit)| (input, limit.to_string())).collect();
-        }
-
-        if recipe.is_wild() {
-            visit.forget_integers();
         }
 
         let trials = Trials::new(&reference, &recipe, self.progress);

@@ -24,7 +24,7 @@ const MOST_SIZES_FOR_TRIPLES: usize = 7;
 type Candidates = Vec<(i64, Limit)>;
 
 impl Search<'_> {
-    pub(super) fn widen(&mut self, found: &mut Accepted, rng: &mut Rng) -> Outcome<()> {
+    pub(super) fn widen(&mut self, found: &mut Accepted, is_large: bool, rng: &mut Rng) -> Outcome<()> {
         let recipe = &found.recipe;
         let has_elements = |at: usize| recipe.shapes[at].iter().any(|shape| recipe::elements(shape) > 0);
         let mut open: Vec<_> =
@@ -32,7 +32,8 @@ impl Search<'_> {
         if open.is_empty() || found.reference.is_idle {
             return Ok(());
         }
-        let padded = rng.choice(open.clone()).filter(|_| rng.usize(..4) == 0);
+        // Padding could take the place of the one index that a large case is there for.
+        let padded = rng.choice(open.clone()).filter(|_| !is_large && rng.usize(..4) == 0);
         let candidates = self.candidates(recipe);
 
         // A table that no length reaches takes anything, so it is asked again once the lengths have grown.
@@ -59,19 +60,16 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// Sometimes puts an index far out of range. A kernel may refuse that or not, but must stay within its tensors.
-    pub(super) fn try_wild_index(&self, found: &mut Accepted, rng: &mut Rng) -> Outcome<()> {
+    /// Sometimes the same call with an index far out of range. A kernel may refuse that or not, but must stay within its
+    /// tensors.
+    pub fn wild_variant(found: &Accepted, rng: &mut Rng) -> Option<Recipe> {
         const WILD: [Stray; 4] = [Stray::PastTheEnd, Stray::Lowest, Stray::Highest, Stray::Wrapped];
 
-        let Some(&(at, _)) = rng.choice(&found.limits).filter(|_| rng.usize(..5) == 0) else { return Ok(()) };
+        let &(at, _) = rng.choice(&found.limits).filter(|_| rng.usize(..4) == 0)?;
         let mut recipe = found.recipe.clone();
-        if let Fill::Integers(integers) = &mut recipe.fills[at] {
-            integers.stray = Some(WILD[rng.usize(..WILD.len())]);
-        }
-        if let Some(reference) = unless_refused(self.attempt(&recipe))? {
-            *found = Accepted { recipe, reference, limits: Vec::new() };
-        }
-        Ok(())
+        let Fill::Integers(integers) = &mut recipe.fills[at] else { return None };
+        integers.stray = rng.choice(WILD);
+        Some(recipe)
     }
 
     /// Whether the range of an input follows the size with this name.
@@ -94,8 +92,17 @@ impl Search<'_> {
         rng: &mut Rng,
     ) -> Outcome<bool> {
         let Some(mut own) = found.recipe.fills[at].integers().cloned() else { return Ok(true) };
-        if own.order != Order::Highest && self.probe(found, at, Integers::all(own.from))?.is_some() {
-            own = Integers::all(own.from);
+        // What the op happened to take while it did not read this input would hold back the others.
+        for lowest in [Integers::all(0), Integers::all(own.from)] {
+            if own == lowest {
+                break;
+            }
+            if let Some((recipe, reference)) = self.probe(found, at, lowest.clone())? {
+                found.recipe = recipe;
+                found.reference = reference;
+                own = lowest;
+                break;
+            }
         }
         let mut limit = self.value_of(&own.below, &found.recipe);
         let can_grow = matches!(own.order, Order::Highest | Order::Distinct);

@@ -92,11 +92,10 @@ impl<'a> Search<'a> {
                 self.simplify(&found.recipe)?;
             }
         }
-        self.widen(&mut found, rng)?;
+        self.widen(&mut found, case.aim.is_large(), rng)?;
         if self.twin(found.recipe.kernel).is_some() {
             found.reference = self.attempt(&found.recipe)?;
         }
-        self.try_wild_index(&mut found, rng)?;
 
         // A probe may have been announced since.
         self.progress.recipe(&found.recipe);

@@ -104,6 +104,10 @@ impl Search<'_> {
             Some(&other) if other > LARGEST_SMALL_SIZE && rng.f64() < caution.min(0.1) * 3.0 => {
                 other * rng.usize(1..=2)
             }
+            // An op that has refused others may want a divisor, as it does of the heads that share keys.
+            Some(&other) if caution > 0.0 && rng.usize(..4) == 0 => {
+                rng.choice(Vec::from_iter((1..=LARGEST_SMALL_SIZE).filter(|divisor| other % divisor == 0))).unwrap_or(1)
+            }
             Some(&other @ 1..=LARGEST_SMALL_SIZE) if rng.usize(..3) == 0 => other * rng.usize(2..=3),
             _ => rng.choice(unused).unwrap_or_else(|| rng.usize(1..=largest)),
         };
