@@ -1,6 +1,7 @@
 //! Asks `opdock.testing` what the user's reference function makes of a call.
 //!
 //! Each side sends a line of JSON, and then the numbers of the tensors that it lists, as f64 in this machine's byte order.
+//! A pair of fp4 numbers travels as its byte, so that its tensor keeps its shape.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
@@ -10,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use opdock_cli::scalar;
-use opdock_host::{Layout, Tensor};
+use opdock_host::{DType, Layout, Tensor};
 use serde::Deserialize;
 use serde_json::{Map, json};
 
@@ -85,15 +86,25 @@ impl Oracle {
 
         let mut message = format!("{request}\n").into_bytes();
         for tensor in flatten(&call.inputs) {
-            message.extend_from_slice(bytemuck::cast_slice(&numbers::spread(tensor)?));
+            let numbers = match tensor.dtype() {
+                DType::F4E2M1x2 => tensor.bytes()?.iter().map(|&byte| byte.into()).collect(),
+                _ => numbers::spread(tensor)?,
+            };
+            message.extend_from_slice(bytemuck::cast_slice(&numbers));
         }
         Ok(self.0.get_ref().write_all(&message)?)
     }
 
     /// One of the reference's tensors, rounded to the dtype of ours.
     fn receive(&mut self, ours: &Tensor, shape: &[usize]) -> Result<Tensor> {
-        let mut numbers = vec![0.0; shape.iter().product::<usize>() * (1 + usize::from(scalar::is_pair(ours.dtype())))];
+        let parts = if scalar::is_complex(ours.dtype()) { 2 } else { 1 };
+        let mut numbers = vec![0.0; shape.iter().product::<usize>() * parts];
         self.0.read_exact(bytemuck::cast_slice_mut(&mut numbers))?;
+        if ours.dtype() == DType::F4E2M1x2 {
+            let mut packed = Tensor::zeros(shape, ours.element())?;
+            packed.bytes_mut()?.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = number as u8);
+            return Ok(packed);
+        }
         numbers::tensor(shape, ours.element(), Layout::Dense, &numbers)
     }
 }

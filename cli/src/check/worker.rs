@@ -228,8 +228,8 @@ impl Worker<'_> {
             visit.limits = limits.into_iter().map(|(input, limit)| (input, limit.to_string())).collect();
         }
 
-        let trials = Trials::new(&reference, &recipe, self.progress);
-        visit.independent_axis = trials.run(&self.known, rng)?;
+        let trials = Trials::new(&reference, &recipe, &self.known, self.progress);
+        visit.independent_axis = trials.run(rng)?;
         let mut is_slow = false;
         if let Some(oracle) = &mut self.oracle {
             let start = Instant::now();
@@ -244,7 +244,8 @@ impl Worker<'_> {
             4097..=65_536 => 1,
             _ => 0,
         };
-        if reference.call.schema().backward.is_some() && recipe.is_smooth() && samples > 0 {
+        let has_gradient = reference.call.schema().backward.is_some() && !self.known.contains(&Fault::Gradient);
+        if has_gradient && recipe.is_smooth() && samples > 0 {
             let judged = gradient::check(&reference, origin.as_ref(), samples, rng, self.progress);
             visit.gradients = unless_refused(judged)?.unwrap_or(0);
         }

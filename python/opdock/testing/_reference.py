@@ -5,6 +5,7 @@ import json
 import math
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -17,7 +18,6 @@ from .._schema import Schema, decode_float
 
 _PROTOCOL_VERSION = 1
 _COMPLEX = ("c64", "c128")
-_PACKED = "f4e2m1x2"
 
 # The shape, dtype and quantization of one tensor.
 Description = dict[str, Any]
@@ -79,7 +79,9 @@ class Reference:
                 converted = [_converted(tensor, convert) for tensor in tensors]
                 arguments.append(converted if declared.is_list else next(iter(converted), None))
             try:
-                with np.errstate(all="ignore"):
+                # Empty tensors and large numbers are meant.
+                with np.errstate(all="ignore"), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", RuntimeWarning)
                     returned = self._function(*arguments, **copy.deepcopy(keywords))
             except Exception as error:
                 errors.append(error)
@@ -120,8 +122,8 @@ def _converted(tensor: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _read(stream: BinaryIO, tensor: Description) -> Any:
-    dtype = tensor["dtype"]
-    shape = [*tensor["shape"], 2] if dtype == _PACKED else tensor["shape"]
+    dtype = "u8" if tensor["dtype"] == "f4e2m1x2" else tensor["dtype"]
+    shape = tensor["shape"]
     wide = np.dtype(np.complex128 if dtype in _COMPLEX else np.float64)
     length = math.prod(shape) * wide.itemsize
     data = stream.read(length)
@@ -143,9 +145,7 @@ def _encode(theirs: list[Any], ours: list[Description]) -> list[tuple[list[int],
     for value, tensor in zip(theirs, ours, strict=True):
         array = to_numpy(value.array if isinstance(value, Quantized) else value)
         array = array.astype(np.complex128 if tensor["dtype"] in _COMPLEX else np.float64, casting="same_kind")
-        if tensor["dtype"] == _PACKED and array.shape[-1:] != (2,):
-            raise ValueError(f"a result of {_PACKED} needs one more axis, of size 2")
-        encoded.append((list(array.shape[:-1] if tensor["dtype"] == _PACKED else array.shape), array.tobytes()))
+        encoded.append((list(array.shape), array.tobytes()))
     return encoded
 
 

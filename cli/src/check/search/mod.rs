@@ -56,6 +56,8 @@ pub struct Search<'a> {
     valid: Vec<Recipe>,
     /// The values that each size had in such calls.
     accepted_sizes: BTreeMap<String, BTreeSet<usize>>,
+    /// For each two sizes, whether the first has divided the second in all such calls.
+    divisibility: BTreeMap<(String, String), bool>,
     /// How often each limit was the end of each input's range.
     limit_counts: BTreeMap<(usize, Limit), usize>,
     /// The kernels that have run on tensors with elements, or that a climb has failed to reach.
@@ -69,6 +71,7 @@ impl<'a> Search<'a> {
             progress,
             valid: Vec::new(),
             accepted_sizes: BTreeMap::new(),
+            divisibility: BTreeMap::new(),
             limit_counts: BTreeMap::new(),
             settled_kernels: BTreeSet::new(),
         }
@@ -202,8 +205,13 @@ impl<'a> Search<'a> {
     }
 
     fn remember(&mut self, recipe: &Recipe) {
-        for size in self.subject.form.sizes(&recipe.shapes, &recipe.params) {
-            self.accepted_sizes.entry(size.name).or_default().insert(size.value);
+        let sizes = self.subject.form.sizes(&recipe.shapes, &recipe.params);
+        for size in &sizes {
+            self.accepted_sizes.entry(size.name.clone()).or_default().insert(size.value);
+            for other in &sizes {
+                let divides = self.divisibility.entry((size.name.clone(), other.name.clone())).or_insert(true);
+                *divides &= other.value.is_multiple_of(size.value);
+            }
         }
         self.settled_kernels.insert(recipe.kernel);
         self.valid.push(recipe.clone());

@@ -12,6 +12,7 @@ const LARGE_ROOM: usize = 2;
 /// A tensor may have this many elements in any case.
 const LEAST_ELEMENTS: usize = 2048;
 const LARGEST_SMALL_SIZE: usize = 9;
+const LARGEST_SECOND_SIZE: usize = 257;
 
 impl Search<'_> {
     /// A recipe and the most elements that it may have in a tensor, unless there is nothing to vary.
@@ -57,6 +58,10 @@ impl Search<'_> {
             };
             chosen.push(sizes[at].value);
         }
+        // The first proposal ignores them, since they may have held by chance.
+        if caution > 0.0 && rng.usize(..4) > 0 {
+            self.restore_multiples(&mut sizes, first, rng);
+        }
 
         let resized = form.resized(base, &sizes)?;
         let named = form.sizes(&resized.shapes, &resized.params).into_iter().filter(|size| size.is_named);
@@ -101,17 +106,38 @@ impl Search<'_> {
         let unused: Vec<_> = (2..=largest).filter(|value| !chosen.contains(value)).collect();
         let value = match rng.choice(chosen) {
             // A second wide size makes much work, so it is only for an op that has refused others.
-            Some(&other) if other > LARGEST_SMALL_SIZE && rng.f64() < caution.min(0.1) * 3.0 => {
+            Some(&other @ 1..=LARGEST_SECOND_SIZE) if other > LARGEST_SMALL_SIZE && rng.f64() < caution / 2.0 => {
                 other * rng.usize(1..=2)
-            }
-            // An op that has refused others may want a divisor, as it does of the heads that share keys.
-            Some(&other) if caution > 0.0 && rng.usize(..4) == 0 => {
-                rng.choice(Vec::from_iter((1..=LARGEST_SMALL_SIZE).filter(|divisor| other % divisor == 0))).unwrap_or(1)
             }
             Some(&other @ 1..=LARGEST_SMALL_SIZE) if rng.usize(..3) == 0 => other * rng.usize(2..=3),
             _ => rng.choice(unused).unwrap_or_else(|| rng.usize(1..=largest)),
         };
         if rng.usize(..5) > 0 { value.next_multiple_of(self.unit(size)) } else { value }
+    }
+
+    /// Where one size has always been a multiple of another, as query heads are of key heads, makes it one again.
+    ///
+    /// The size at `kept` stays as it is.
+    fn restore_multiples(&self, sizes: &mut [Size], kept: usize, rng: &mut Rng) {
+        let pairs = (0..sizes.len()).flat_map(|multiple| (0..sizes.len()).map(move |factor| (multiple, factor)));
+        for (multiple, factor) in Vec::from_iter(pairs) {
+            let whole = sizes[multiple].value;
+            let part = sizes[factor].value;
+            if part == 0 || whole.is_multiple_of(part) || !self.always_divides(&sizes[factor], &sizes[multiple]) {
+                continue;
+            }
+            let are_equal = self.always_divides(&sizes[multiple], &sizes[factor]);
+            if multiple == kept {
+                let divisors = Vec::from_iter((1..=LARGEST_SMALL_SIZE).filter(|&each| whole.is_multiple_of(each)));
+                sizes[factor].value = rng.choice(divisors).filter(|_| !are_equal).unwrap_or(whole);
+            } else {
+                sizes[multiple].value = if are_equal { part } else { whole.next_multiple_of(part) * rng.usize(1..=2) };
+            }
+        }
+    }
+
+    fn always_divides(&self, factor: &Size, multiple: &Size) -> bool {
+        self.divisibility.get(&(factor.name.clone(), multiple.name.clone())) == Some(&true)
     }
 
     /// The greatest number that divides each value that this size has had.

@@ -40,17 +40,20 @@ pub struct Trials<'a> {
     kernel: &'a KernelSchema,
     /// False for inputs on which correct kernels may disagree.
     is_comparable: bool,
+    /// The kinds of faults that earlier cases showed.
+    known: &'a BTreeSet<Fault>,
     progress: &'a Progress,
     /// The kinds of faults that were looked for.
     checks: RefCell<BTreeSet<Fault>>,
 }
 
 impl<'a> Trials<'a> {
-    pub fn new(reference: &'a Reference, recipe: &Recipe, progress: &'a Progress) -> Self {
+    pub fn new(reference: &'a Reference, recipe: &Recipe, known: &'a BTreeSet<Fault>, progress: &'a Progress) -> Self {
         Self {
             reference,
             kernel: &reference.call.schema().kernels[reference.kernel],
             is_comparable: recipe.is_comparable(),
+            known,
             progress,
             checks: RefCell::new([Fault::Unwritten, Fault::OutOfBounds, Fault::InputChanged, Fault::Repeat].into()),
         }
@@ -58,13 +61,13 @@ impl<'a> Trials<'a> {
 
     /// Stops at the first fault, since later ones would mostly follow from it. It gives the axis that it cut the call along.
     ///
-    /// For the same reason, an op that is `known` to mistake strides gets no more of them.
-    pub fn run(&self, known: &BTreeSet<Fault>, rng: &mut Rng) -> Outcome<Option<String>> {
+    /// For the same reason, an op that is known to mistake strides gets no more of them.
+    pub fn run(&self, rng: &mut Rng) -> Outcome<Option<String>> {
         self.other_fill()?;
         self.threads()?;
         // With a generator of their own, the later trials choose alike whether these run or not.
         let layouts = &mut rng.fork();
-        if !known.contains(&Fault::Strides) {
+        if !self.known.contains(&Fault::Strides) {
             self.placements(layouts)?;
             self.fences(layouts)?;
         }
@@ -90,7 +93,7 @@ impl<'a> Trials<'a> {
 
     /// Compares the op with the user's reference function.
     pub fn against(&self, oracle: &mut Oracle) -> Outcome<()> {
-        if !self.is_comparable {
+        if !self.is_comparable || self.known.contains(&Fault::Reference) {
             return Ok(());
         }
         self.progress.send(&Event::Waiting);
@@ -328,7 +331,13 @@ impl<'a> Trials<'a> {
             return Ok(());
         }
         self.checks.borrow_mut().insert(fault);
-        match self.difference(results, comparison)? {
+        // Only the first of a kind is reported, so a later one is not worth the calls that make sure of it.
+        let difference = if self.known.contains(&fault) {
+            self.reference.difference(results, comparison, Allowance::Rounding)?
+        } else {
+            self.difference(results, comparison)?
+        };
+        match difference {
             Some(difference) => Err(Stop::Found(fault, format!("results differ {how}: {difference}"))),
             None => Ok(()),
         }
