@@ -64,6 +64,8 @@ pub enum Floats {
     Repeated,
     /// Up to 120, whose exponential is beyond f32, and five of whose squares are beyond f16.
     Large,
+    /// Within 0.25 of 500, where a difference of squares cancels in f32. Narrower dtypes, which lack the digits, are positive.
+    Clustered,
     /// Zeros, ties, infinities and NaN.
     Special,
 }
@@ -71,12 +73,13 @@ pub enum Floats {
 impl Floats {
     /// What a case starts with.
     pub fn first(is_large: bool, rng: &mut Rng) -> Self {
-        match rng.usize(..if is_large { 8 } else { 14 }) {
+        match rng.usize(..if is_large { 8 } else { 16 }) {
             0..=4 => Self::Signed,
             5..=7 => Self::Positive,
             8 => Self::Sorted,
             9 => Self::Repeated,
             10 | 11 => Self::Large,
+            12 | 13 => Self::Clustered,
             _ => Self::Special,
         }
     }
@@ -101,6 +104,7 @@ impl Floats {
             Self::Special => SPECIAL[rng.usize(..SPECIAL.len())],
             Self::Signed | Self::Repeated => rng.f64() * 4.0 - 2.0,
             Self::Large => rng.f64() * 240.0 - 120.0,
+            Self::Clustered if dtype.size() >= 4 => 499.75 + rng.f64() * 0.5,
             _ => 0.05 + rng.f64() * 0.9,
         };
         let mut numbers: Vec<_> = (0..shape.iter().product()).map(draw).collect();

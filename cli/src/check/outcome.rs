@@ -23,6 +23,7 @@ pub enum Fault {
     Device,
     Capture,
     Independence,
+    Broadcast,
     Gradient,
     Reference,
     /// A hook or kernel gave the host an answer that it may not give.

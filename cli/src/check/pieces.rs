@@ -36,7 +36,8 @@ impl Cut {
         let (call, schema) = (&reference.call, reference.call.schema());
         let param = schema.dependent_axis.as_deref().and_then(|name| call.param(name)?.as_int()?.try_into().ok());
         let ranks: Vec<_> = call.inputs.iter().map(|input| Some(input.as_slice().first()?.shape().len())).collect();
-        let cuts = Independence::new(schema)?.axes(&ranks, param).into_iter().filter_map(|axis| {
+        let axes = Independence::new(schema)?.axes(&ranks, param);
+        let cuts = axes.into_iter().chain(broadcast_axes(call)?).filter_map(|axis| {
             let inputs = schema.inputs.iter().zip(&call.inputs).zip(&axis.inputs);
             let mut cut =
                 inputs.filter_map(|((input, tensors), at)| Some((input, tensors.as_slice().first()?, (*at)?)));
@@ -84,6 +85,13 @@ impl Cut {
     }
 }
 
+/// The independent axes of an op that says that it broadcasts.
+pub fn broadcast_axes(call: &Call) -> Result<Vec<IndependentAxis>> {
+    let are_ones = |tensor: &Tensor| tensor.shape().iter().map(|&size| size == 1).collect();
+    let are_ones = Vec::from_iter(call.inputs.iter().map(|input| input.as_slice().first().map(are_ones)));
+    Ok(Independence::new(call.schema())?.broadcast_axes(&are_ones))
+}
+
 /// The bytes of each run of a contiguous tensor that starts at `axis`, and the length of one step along it.
 fn blocks(tensor: &Tensor, axis: usize) -> Result<(Vec<&[u8]>, usize)> {
     let (bytes, shape) = (tensor.bytes()?, tensor.shape());
@@ -105,6 +113,12 @@ fn narrow(tensor: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
     anyhow::ensure!(tensor.shape().get(axis) >= Some(&range.end), "the inputs differ along an independent axis");
     let (blocks, step) = blocks(tensor, axis)?;
     assemble(tensor, axis, range.len(), blocks.into_iter().map(|block| &block[range.start * step..range.end * step]))
+}
+
+/// The first slice of a dense tensor along an axis, `count` times.
+pub fn repeated(tensor: &Tensor, axis: usize, count: usize) -> Result<Tensor> {
+    let (blocks, step) = blocks(tensor, axis)?;
+    assemble(tensor, axis, count, blocks.into_iter().flat_map(|block| std::iter::repeat_n(&block[..step], count)))
 }
 
 /// A dense tensor, back to front along an axis.

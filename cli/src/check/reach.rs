@@ -231,8 +231,10 @@ impl Reach {
         missed.map(|(name, _)| name).collect()
     }
 
-    fn missed_axes(&self) -> Vec<&String> {
-        self.schema().independent.iter().filter(|name| !self.independent_axes.contains(*name)).collect()
+    fn missed_axes(&self) -> Vec<&str> {
+        let op = self.schema();
+        let declared = op.independent.iter().map(String::as_str).chain(op.broadcasts.map(|_| "..."));
+        declared.filter(|name| !self.independent_axes.contains(*name)).collect()
     }
 
     pub fn to_json(&self) -> Json {

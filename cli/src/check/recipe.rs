@@ -100,8 +100,8 @@ impl Recipe {
 
     /// Whether finite differences can tell its slopes.
     pub fn is_smooth(&self) -> bool {
-        let has = |floats| self.fills.contains(&Fill::Floats(floats));
-        self.is_comparable() && !has(Floats::Repeated) && !has(Floats::Large)
+        let is_rough = |fill: &Fill| matches!(fill, Fill::Floats(Floats::Repeated | Floats::Large | Floats::Clustered));
+        self.is_comparable() && !self.fills.iter().any(is_rough)
     }
 }
 

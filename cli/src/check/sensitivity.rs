@@ -16,12 +16,15 @@ use crate::arguments::Tensors;
 const NUDGES: u64 = 12;
 const SWINGS: u64 = 8;
 
+/// The relative change for a tensor, from its dtype and its numbers.
+type Step<'a> = dyn Fn(DType, &[f64]) -> f64 + 'a;
+
 /// For each output tensor, the furthest that each element moved, and then infinity if the shape changed or else zero.
 pub fn measure(call: &Call, results: &Tensors, progress: &Progress) -> Outcome<Vec<Vec<f64>>> {
     let expected = flatten(results).map(|tensor| numbers::spread(tensor)).collect::<Result<Vec<_>, _>>()?;
     let mut moves: Vec<_> = expected.iter().map(|numbers| vec![0.0; numbers.len() + 1]).collect();
     // For each output tensor, its numbers if it kept its shape. There are no tensors if the op refuses.
-    let run = |round, step: &dyn Fn(DType) -> f64| -> Outcome<Vec<Option<Vec<f64>>>> {
+    let run = |round, step: &Step| -> Outcome<Vec<Option<Vec<f64>>>> {
         progress.step("with slightly changed inputs");
         let changed = unless_refused(scaled(call, round, step)?.run(Setup::PLAIN))?.unwrap_or_default();
         let pairs = flatten(results).zip(flatten(&changed));
@@ -39,14 +42,15 @@ pub fn measure(call: &Call, results: &Tensors, progress: &Progress) -> Outcome<V
     };
 
     for round in 0..NUDGES {
-        run(round, &nudge)?.into_iter().enumerate().for_each(|(place, got)| record(place, got));
+        run(round, &|dtype, _| nudge(dtype))?.into_iter().enumerate().for_each(|(place, got)| record(place, got));
     }
     // A nudge is too small to make a long sum round differently. A larger step does, and the sum of one to each side
     // moves a smooth result no further than a nudge would.
     for round in NUDGES..NUDGES + SWINGS {
         // Steps of one length would give each element the same two values, and so the same rounding, in every round.
-        let swing = |dtype: DType| nudge(dtype).sqrt() * (0.5 + (round - NUDGES) as f64 / SWINGS as f64);
-        let (forth, back) = (run(round, &swing)?, run(round, &|dtype| -swing(dtype))?);
+        let length = 0.5 + (round - NUDGES) as f64 / SWINGS as f64;
+        let forth = run(round, &|dtype, values| length * swing(dtype, values))?;
+        let back = run(round, &|dtype, values| -length * swing(dtype, values))?;
         for (place, (tensor, sides)) in flatten(results).zip(forth.into_iter().zip(back)).enumerate() {
             if is_smooth(tensor.dtype())
                 && let (Some(forth), Some(back)) = sides
@@ -64,14 +68,23 @@ fn nudge(dtype: DType) -> f64 {
     numbers::epsilon(dtype).max(tolerance(dtype) / 8.0)
 }
 
+/// A larger one. It stays small beside the differences between the numbers, on which a result may depend steeply.
+fn swing(dtype: DType, values: &[f64]) -> f64 {
+    let mean = values.iter().sum::<f64>() / values.len() as f64;
+    let deviation = numbers::typical(&Vec::from_iter(values.iter().map(|value| value - mean)));
+    let share = if deviation > 0.0 { (4.0 * deviation / numbers::typical(values)).min(1.0) } else { 1.0 };
+    (share * nudge(dtype).sqrt()).max(2.0 * nudge(dtype))
+}
+
 /// The first two rounds move all numbers one way, so that each crosses any threshold that it is near.
-fn scaled(call: &Call, round: u64, step: &dyn Fn(DType) -> f64) -> Outcome<Call> {
+fn scaled(call: &Call, round: u64, step: &Step) -> Outcome<Call> {
     let mut rng = Rng::with_seed(round);
     call.map_inputs(|_, tensor| {
         if !is_smooth(tensor.dtype()) {
             return Ok(tensor);
         }
-        let (mut values, step) = (numbers::spread(&tensor)?, step(tensor.dtype()));
+        let mut values = numbers::spread(&tensor)?;
+        let step = step(tensor.dtype(), &values);
         for value in &mut values {
             *value *= if round == 0 || round > 1 && rng.bool() { 1.0 + step } else { 1.0 - step };
         }

@@ -1,5 +1,6 @@
 //! Makes one call again in each way that should give the same results.
 
+mod broadcast;
 mod formats;
 
 use std::{cell::RefCell, collections::BTreeSet};
@@ -74,6 +75,7 @@ impl<'a> Trials<'a> {
         self.in_place()?;
         self.skipped_outputs()?;
         let axis = self.pieces(rng)?;
+        self.broadcast(rng)?;
         self.formats(rng)?;
         self.entry_orders(rng)?;
         if self.call().device == Device::Cpu {
