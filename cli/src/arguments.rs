@@ -54,6 +54,15 @@ pub fn argument<T>(schema: &ArgSchema, mut tensors: Vec<T>) -> Argument<T> {
     if schema.list { Argument::List(tensors) } else { tensors.pop().into() }
 }
 
+pub fn has_tensors(argument: &Argument<Tensor>) -> bool {
+    !argument.as_slice().is_empty()
+}
+
+/// Whether no required input is missing.
+pub fn are_whole(op: &OpSchema, inputs: &Tensors) -> bool {
+    op.inputs.iter().zip(inputs).all(|(input, tensors)| input.optional || has_tensors(tensors))
+}
+
 /// The files that the `-i` flags give.
 pub fn input_files(op: &Op, flags: &[Named]) -> Result<Files> {
     let files = some_input_files(op, flags)?;

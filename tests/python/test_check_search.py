@@ -15,7 +15,6 @@ from planted import faults
 
 # The attention op is slow, so its faults are left to `scripts/measure-check`.
 FAULTS = [fault for fault in faults.FAULTS if not fault.needs_reference and fault.op != "attention"]
-FAULTS = [fault for fault in FAULTS if fault.source == "first"]
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +160,26 @@ def test_bench_times_an_example(opdock, declared):
     assert [shape(), shape("--example", 2), shape("--example", 2, "--dim", "n=99")] == [[5], [12], [99]]
     assert "the word is wrong" in opdock("bench", declared, "with_example", "-p", "word=no", status=1).stderr
     assert "no example 3" in opdock("bench", declared, "with_example", "--example", 3, status=1).stderr
+
+
+def test_bench_invents_the_inputs_that_are_not_given(opdock):
+    np.save("x.npy", np.ones((3, 64), np.float16))
+    report = json.loads(opdock("bench", opdock.plugin("llm"), "matmul_int4", "-ix=x.npy", "--json").stdout)
+    x, weight, scales = report["inputs"]
+    assert (x["shape"], weight["shape"][1], scales["shape"][1], scales["dtype"]) == ([3, 64], 32, 2, "f16")
+    np.save("x.npy", np.ones((3, 64), np.int8))
+    assert "for the given inputs" in opdock("bench", opdock.plugin("llm"), "matmul_int4", "-ix=x.npy", status=1).stderr
+
+
+def test_a_claim_to_broadcast_is_tested(opdock, declared):
+    reached = check(opdock, declared, "adds")["reached"]
+    assert reached["checks"]["broadcast"] > 20 and reached["independent"] == {"ran": ["..."], "not_run": []}
+    for op, kind in [("adds_position", "independence"), ("doubles_a_scalar", "broadcast")]:
+        assert [finding["kind"] for finding in check(opdock, declared, op, status=1)["findings"]] == [kind]
+
+
+def test_all_nans_are_alike(opdock, declared):
+    assert check(opdock, declared, "gives_nan")["status"] == "passed"
 
 
 def test_the_time_limit_leaves_cases_out_and_says_so(opdock, declared):

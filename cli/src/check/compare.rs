@@ -139,7 +139,8 @@ impl Reference {
             let is_explained = if scalar::is_inexact(dtype) {
                 let step = numbers::narrow_step(dtype, expected.abs().min(got.abs()));
                 let allowed = if gap.is_finite() { tolerance * (expected.abs() + scale) + step } else { 0.0 };
-                gap <= allowed || gap <= allowed + leeway(at)?
+                // Between two NaNs, `allowed` is NaN too.
+                gap == 0.0 || gap <= allowed || gap <= allowed + leeway(at)?
             } else {
                 // An integer that moves at all, such as an index at a tie, may move anywhere.
                 gap <= f64::from(dtype.is_quantized()) && !differ_in_low_bits(ours, theirs, at) || leeway(at)? > 0.0

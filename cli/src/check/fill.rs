@@ -246,14 +246,23 @@ impl Integers {
     }
 }
 
+/// What an overflow shows at, in a range that needs over 8 or 16 bits: its top, which wraps around, and the number that
+/// becomes -1.
+fn overflowing(low: i64, high: i64) -> Option<[i64; 2]> {
+    let all_ones = [u16::MAX.into(), u8::MAX.into()].into_iter().find(|number| (low..high).contains(number));
+    all_ones.map(|all_ones| [high, all_ones])
+}
+
 fn any(count: usize, low: i64, high: i64, rng: &mut Rng) -> Vec<i64> {
-    // Few cases have a long range, and an overflow shows at its top. The op may read only some of the integers.
-    let top = (high - low) / 256;
-    let is_long = top > 0;
-    let draw = |_| if is_long && rng.usize(..4) == 0 { rng.i64(high - top..=high) } else { rng.i64(low..=high) };
-    let mut integers: Vec<_> = (0..count).map(draw).collect();
+    let mut integers: Vec<_> = (0..count).map(|_| rng.i64(low..=high)).collect();
+    if let Some(edges) = overflowing(low, high) {
+        // Few cases have so long a range, and the op may read only some of the integers.
+        integers.iter_mut().zip(edges.repeat(count.div_ceil(8))).for_each(|(integer, edge)| *integer = edge);
+        rng.shuffle(&mut integers);
+        return integers;
+    }
     for end in [low, high] {
-        if is_long && end == high || rng.usize(..count + 3) > 2 {
+        if rng.usize(..count + 3) > 2 {
             integers[rng.usize(..count)] = end;
         }
     }
@@ -266,6 +275,12 @@ fn distinct(count: usize, low: i64, high: i64, rng: &mut Rng) -> Vec<i64> {
     let mut integers: Vec<_> =
         (0..count).map(|band| rng.i64(start(band)..start(band + 1).max(start(band) + 1))).collect();
     integers[count - 1] = high;
+    if let Some([_, all_ones]) = overflowing(low, high)
+        && count > 1
+        && !integers.contains(&all_ones)
+    {
+        integers[0] = all_ones;
+    }
     rng.shuffle(&mut integers);
     integers
 }
@@ -308,6 +323,10 @@ mod tests {
             let offsets = draw(Order::Offsets, 1, &[4], 10, seed);
             assert!(offsets[0] == 0.0 && offsets[3] == 9.0 && offsets.is_sorted_by(|a, b| a < b), "{offsets:?}");
             assert_eq!(draw(Order::Parts, 0, &[5], 10, seed).iter().sum::<f64>(), 9.0);
+            for order in [Order::Any, Order::Distinct, Order::Rising] {
+                let long = draw(order, 0, &[2], 66_001, seed);
+                assert!(long.contains(&66_000.0) && long.contains(&65_535.0), "{long:?}");
+            }
             assert!(draw(Order::Rising, 0, &[9], 4, seed).is_sorted());
             assert!(draw(Order::Any, 2, &[9], 5, seed).iter().all(|number| (2.0..5.0).contains(number)));
         }

@@ -14,7 +14,7 @@ use super::{
     recipe::{self, Params, Recipe},
 };
 use crate::{
-    arguments::{self, Tensors},
+    arguments::{self, Tensors, has_tensors},
     flags::Named,
     invent::Start,
     params, preview,
@@ -59,12 +59,7 @@ impl Subject {
         let files = read_files(&source, &given.inputs)?;
         let mut starts = Vec::new();
         if !given.inputs.is_empty() {
-            let is_whole = schema.inputs.iter().zip(&files).all(|(input, own)| input.optional || has_tensors(own));
-            let shapes = files.iter().map(|tensors| {
-                let shapes = tensors.as_slice().iter().map(|tensor| tensor.shape().to_vec());
-                (is_whole || has_tensors(tensors)).then(|| shapes.collect())
-            });
-            let start = Start::of_shapes(schema, shapes.collect(), Vec::from_iter(pinned.clone()))?;
+            let start = Start::of_files(schema, &files, Vec::from_iter(pinned.clone()))?;
             starts.push(("the given inputs".into(), start));
         }
         for (at, example) in schema.examples.iter().enumerate() {
@@ -135,10 +130,6 @@ impl Subject {
         }
         numbers::tensor(tensor_shape, element, key.layout(), &numbers)
     }
-}
-
-fn has_tensors(argument: &Argument<Tensor>) -> bool {
-    !argument.as_slice().is_empty()
 }
 
 fn read_files(op: &Op, flags: &[Named]) -> Result<Tensors> {

@@ -12,6 +12,7 @@ use opdock_host::{
 use serde::{Deserialize, Serialize};
 
 use super::{Sizes, axes_at_rank, pattern};
+use crate::arguments::{Tensors, are_whole, has_tensors};
 
 /// The shape of each tensor of an input. An absent input has none.
 pub type InputShapes = Vec<Vec<usize>>;
@@ -64,7 +65,17 @@ impl Start {
         Ok(start)
     }
 
-    pub fn of_shapes(op: &OpSchema, shapes: Vec<Option<InputShapes>>, params: Vec<(String, Value)>) -> Result<Self> {
+    /// If no required input is missing, the optional ones that are missing are meant to be absent.
+    pub fn of_files(op: &OpSchema, files: &Tensors, params: Vec<(String, Value)>) -> Result<Self> {
+        let is_whole = are_whole(op, files);
+        let shapes = files.iter().map(|tensors| {
+            let shapes = tensors.as_slice().iter().map(|tensor| tensor.shape().to_vec());
+            (is_whole || has_tensors(tensors)).then(|| shapes.collect())
+        });
+        Self::of_shapes(op, shapes.collect(), params)
+    }
+
+    fn of_shapes(op: &OpSchema, shapes: Vec<Option<InputShapes>>, params: Vec<(String, Value)>) -> Result<Self> {
         let sizes = params.iter().filter_map(|(name, value)| Some((name.clone(), value.as_int()?.try_into().ok()?)));
         let mut named: BTreeMap<_, _> = sizes.collect();
         let mut ellipsis = None;

@@ -43,7 +43,11 @@ impl Trials<'_> {
             if drops_axis { without_first_axis(&slice) } else { Ok(slice) }
         })?;
         let how = format!("with `{name}` broadcast along axis {axis}");
-        let results = self.must(Fault::Broadcast, &how, || sliced.run(Setup::PLAIN))?;
+        self.progress.step(&how);
+        // Its hook may want an input whole, as a backward op's does a gradient.
+        let Some(results) = unless_refused(sliced.run(Setup::PLAIN).map_err(|stop| stop.during(&how)))? else {
+            return Ok(());
+        };
 
         // An output with that input's shape is now a sum, which the trial in two pieces tests.
         let outputs = &call.schema().outputs;

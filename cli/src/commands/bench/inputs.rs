@@ -1,4 +1,4 @@
-//! Random inputs, of the sizes that `--dim` or an example gives, or else of sizes that fit a budget.
+//! Random inputs, of the sizes that `--dim`, an example or other inputs give, or else of sizes that fit a budget.
 
 use anyhow::{Context, Result, bail, ensure};
 use opdock_cli::scalar::filled;
@@ -8,7 +8,7 @@ use opdock_host::{
 };
 
 use crate::{
-    arguments::{self, Tensors},
+    arguments::{self, Tensors, has_tensors},
     invent::{self, InputShapes, Random, Sizes, Start},
 };
 
@@ -94,19 +94,26 @@ fn memory_needed(op: &BoundOp, shapes: &[InputShapes], kernel: &KernelSchema) ->
     bytes.fold(0, usize::saturating_add)
 }
 
-pub fn random(bound: &BoundOp, start: &Start, dims: &[Dim], device: DeviceKind) -> Result<Tensors> {
+/// `files` has the inputs that are given, and the others are random.
+pub fn random(bound: &BoundOp, start: &Start, dims: &[Dim], files: Tensors, device: DeviceKind) -> Result<Tensors> {
     let op = bound.schema();
-    let kernels = op.kernels.iter().filter(|kernel| kernel.device == device && !kernel.trimmed);
+    let kernels =
+        bound.op().kernels_taking(&files).into_iter().filter(|kernel| kernel.device == device && !kernel.trimmed);
     let takes_f32 = |kernel: &KernelSchema| kernel.inputs.iter().any(|key| key.dtype == DType::F32);
     let kernel = kernels.min_by_key(|kernel| !takes_f32(kernel));
-    let kernel = kernel.with_context(|| format!("`{}` has no {device} kernel, or it was trimmed", op.name))?;
+    let purpose = if files.iter().any(has_tensors) { " for the given inputs" } else { "" };
+    let kernel = kernel.with_context(|| format!("`{}` has no {device} kernel{purpose}, or it was trimmed", op.name))?;
 
     let shapes = shapes(bound, start, dims, kernel)?;
     let smallest_size = shapes.iter().flatten().flatten().copied().min().unwrap_or(1);
     let mut random =
         Random { rng: fastrand::Rng::with_seed(0), integer_bound: smallest_size, row_entries: ROW_ENTRIES };
     let mut inputs = Vec::new();
-    for (at, (input, &key)) in op.inputs.iter().zip(&kernel.inputs).enumerate() {
+    for (at, ((input, &key), file)) in op.inputs.iter().zip(&kernel.inputs).zip(files).enumerate() {
+        if has_tensors(&file) {
+            inputs.push(file);
+            continue;
+        }
         let tensors = shapes[at].iter().map(|shape| {
             let tensor = match start.numbers[at].as_ref().filter(|_| key.index.is_none()) {
                 Some(declared) => filled(shape, key.dtype.into(), |at| declared.number(at, key.dtype, &mut random.rng)),

@@ -54,14 +54,19 @@ fn dim(text: &str) -> Result<Dim> {
 pub fn run(args: Args) -> Result<ExitCode> {
     args.flags.limit_threads();
     let op = plugin::op(&plugin::load(&args.plugin)?, &args.op)?;
-    let start = start(&op, &args)?;
-    let op = args.flags.allow_fallback(args.flags.bind_over(&op, &start.params)?);
+    let example = example(&op, &args)?;
+    let op = args.flags.allow_fallback(args.flags.bind_over(&op, &example.params)?);
     let (device, kernels) = (args.flags.device(), &op.schema().kernels);
     let falls_back = args.flags.cpu_fallback && !kernels.iter().any(|kernel| kernel.device == device.kind());
     let kernel_device = if falls_back { DeviceKind::Cpu } else { device.kind() };
-    let inputs = match args.flags.inputs.as_slice() {
-        [] => inputs::random(&op, &start, &args.dims, kernel_device)?,
-        flags => arguments::read_inputs(op.op(), &arguments::input_files(op.op(), flags)?, &mut Reader::default())?,
+    let files = arguments::some_input_files(op.op(), &args.flags.inputs)?;
+    let files = arguments::read_inputs(op.op(), &files, &mut Reader::default())?;
+    let inputs = if args.flags.inputs.is_empty() {
+        inputs::random(&op, &Start::of_example(op.schema(), &example)?, &args.dims, files, kernel_device)?
+    } else if arguments::are_whole(op.schema(), &files) {
+        files
+    } else {
+        inputs::random(&op, &Start::of_files(op.schema(), &files, Vec::new())?, &[], files, kernel_device)?
     };
     let mut inputs = arguments::place_inputs(op.schema(), inputs, device)?;
     let (fields, text) = if args.flags.emulates() {
@@ -85,7 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// The example to time. One that says nothing stands in where the op declares none, or files are given.
-fn start(op: &Op, args: &Args) -> Result<Start> {
+fn example(op: &Op, args: &Args) -> Result<ExampleSchema> {
     let examples = &op.schema().examples;
     let example = match args.example.map(NonZeroUsize::get) {
         Some(number) => {
@@ -94,7 +99,7 @@ fn start(op: &Op, args: &Args) -> Result<Start> {
         }
         None => examples.first().filter(|_| args.flags.inputs.is_empty()),
     };
-    Start::of_example(op.schema(), example.unwrap_or(&ExampleSchema::default()))
+    Ok(example.cloned().unwrap_or_default())
 }
 
 /// Mutated inputs are not restored between calls, which could take far longer than the calls do.
