@@ -153,6 +153,11 @@ def test_wrong_help(opdock, declared):
     assert "version 2" in refusal("locked", "--case", other.replace(":1,", ":2,"), status=2)
 
 
+def test_a_case_that_is_refused_says_why(opdock, declared):
+    case = '{"version":1,"kernel":0,"shapes":[[[3]]],"fills":["signed"],"seed":0}'
+    assert check(opdock, declared, "stale_example", "--case", case)["gaps"] == ["the case: n is odd"]
+
+
 def test_bench_times_an_example(opdock, declared):
     def shape(*flags):
         return json.loads(opdock("bench", declared, "with_example", "--json", *flags).stdout)["inputs"][0]["shape"]

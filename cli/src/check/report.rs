@@ -187,10 +187,10 @@ impl OpReport {
     }
 
     fn relevant_gaps(&self) -> Vec<String> {
-        if self.is_whole && matches!(self.status(), Status::Passed | Status::Untested) {
-            self.gaps()
-        } else {
-            Vec::new()
+        match self.status() {
+            Status::Passed | Status::Untested if self.is_whole => self.gaps(),
+            Status::Untested => self.refusals.iter().flatten().map(|cause| format!("the case: {cause}")).collect(),
+            _ => Vec::new(),
         }
     }
 }
