@@ -108,7 +108,7 @@ fn on_kernels(subject: &Subject, kernels: &[usize], is_cpu: bool) -> Vec<Case> {
     let share = if is_cpu { 1 } else { CUDA_SHARE };
     for (at, (first, widths)) in varied.into_iter().enumerate() {
         let turn = first + at / sizes;
-        if turn % share == 0 {
+        if turn.is_multiple_of(share) {
             let kernel = kernels[(turn / share) % kernels.len()];
             cases.push(Case { number: 0, kernel, aim: Aim::Widths { first, widths }, turn: at });
         }
