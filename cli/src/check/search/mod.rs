@@ -121,7 +121,7 @@ impl<'a> Search<'a> {
     }
 
     fn first_accepted(&self, case: Case, rng: &mut Rng) -> Outcome<Accepted> {
-        let floats = Floats::first(case.aim.is_large(), rng);
+        let floats = if case.aim.is_long_sum() { Floats::Positive } else { Floats::first(case.aim.is_large(), rng) };
         let mut refusals = 0;
         let mut hook_said = None;
         let mut kernel_said = None;

@@ -1,6 +1,9 @@
 //! The numbered cases of an op: what each is to cover, from small to large, and the CPU's before CUDA's.
 
-use opdock_host::manifest::{DeviceKind, KernelArg};
+use opdock_host::{
+    DType,
+    manifest::{DeviceKind, KernelArg},
+};
 
 use super::shapes::{SCALES, Scale};
 use crate::check::{fill, subject::Subject};
@@ -14,6 +17,8 @@ const LARGE_TOGETHER: [&[usize]; 3] = [&[33, 35, 37], &[67, 70, 75], &[130, 261]
 const LARGE_WIDTHS: [usize; 2] = [520, 4099];
 /// An index into an axis this long does not fit in 16 bits.
 pub const LONG_AXIS: usize = 66_001;
+/// A sum of this many positive numbers stops growing in a 16-bit float.
+const LONG_SUM: usize = 4103;
 /// A scale with this many elements gets only one case.
 const HUGE: usize = 70_000;
 /// A call on a CUDA device takes longer, and far longer on the emulator. So it gets one of this many varied cases.
@@ -47,6 +52,10 @@ impl Aim {
             Self::Scale(scale) => scale.notable.iter().copied().max().unwrap_or(0),
             Self::Widths { widths, .. } => widths.iter().copied().max().unwrap_or(0),
         }
+    }
+
+    pub fn is_long_sum(self) -> bool {
+        matches!(self, Self::Widths { widths: [LONG_SUM], .. })
     }
 
     /// Whether it is large enough to be slow, or to be shared among threads.
@@ -112,6 +121,11 @@ fn on_kernels(subject: &Subject, kernels: &[usize], is_cpu: bool) -> Vec<Case> {
             let kernel = kernels[(turn / share) % kernels.len()];
             cases.push(Case { number: 0, kernel, aim: Aim::Widths { first, widths }, turn: at });
         }
+    }
+    let has_input = |dtype| kernels.iter().find(|&&at| op.kernels[at].inputs.iter().any(|key| key.dtype == dtype));
+    if let Some(&kernel) = has_input(DType::BF16).or_else(|| has_input(DType::F16)) {
+        let aims = (0..sizes).map(|first| Aim::Widths { first, widths: &[LONG_SUM] });
+        cases.extend(aims.zip(0..).map(|(aim, turn)| Case { number: 0, kernel, aim, turn }));
     }
     // No large case is over four times as long as the one before, so a quadratic op shows itself slow before it looks hung.
     cases.sort_by_key(|case| if case.aim.is_large() { case.aim.longest() } else { 0 });
