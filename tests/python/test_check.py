@@ -128,7 +128,7 @@ def test_awkward_ops_pass(opdock, compile_c, seed):
 
 @pytest.mark.parametrize("name", ["basic", "formulas", "llm", "nn", "sparse", "vision"])
 def test_every_cpu_kernel_and_gradient_of_an_example_passes(opdock, name):
-    for op in check(opdock, opdock.plugin(name)).values():
+    for op in check(opdock, opdock.plugin(name), "--time-limit=60").values():
         assert op["status"] == "passed", op
         assert [gap for gap in op["gaps"] if not gap.startswith("kernel cuda") and "large cases" not in gap] == []
 

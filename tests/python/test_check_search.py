@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from conftest import PLUGIN_DIR, ROOT
+from conftest import ROOT
 
 sys.path.append(str(ROOT / "tests"))
 from planted import faults
@@ -80,7 +80,7 @@ def test_a_choosy_op_is_reached_with_no_help(opdock, libraries):
     ],
 )
 def test_indices_cover_their_whole_range(opdock, op, limits):
-    reached = check(opdock, PLUGIN_DIR / "libllm.so", op)["reached"]
+    reached = check(opdock, opdock.plugin("llm"), op, "--time-limit=60")["reached"]
     for name, limit in limits.items():
         integers = reached["inputs"][name]["integers"]
         assert integers["limit"] == limit and integers["lowest"] <= 0 and integers["highest"] >= 2**16
