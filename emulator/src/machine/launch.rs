@@ -136,7 +136,7 @@ impl Limits {
     pub(crate) const STEPS_VARIABLE: &str = "EMULATED_CUDA_MAX_STEPS";
 
     pub(crate) fn from_environment() -> Self {
-        let multiprocessors = crate::setting("EMULATED_CUDA_MULTIPROCESSORS").unwrap_or(4u16).max(1).into();
+        let multiprocessors = crate::setting("EMULATED_CUDA_MULTIPROCESSORS").unwrap_or(16u16).max(1).into();
         Self { steps: crate::setting(Self::STEPS_VARIABLE).unwrap_or(200_000_000), multiprocessors }
     }
 }

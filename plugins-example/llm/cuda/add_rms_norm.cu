@@ -1,5 +1,5 @@
 // residual += x, then x = residual / sqrt(mean(residual^2) + eps) * weight, for each row of d elements.
-#include "../../nn/cuda/row_tile.cuh"
+#include "../../nn/cuda/crew.cuh"
 #include "strides.cuh"
 
 constexpr int HELD = 2;
@@ -47,9 +47,9 @@ struct StagedRows {
     Team team;
 
     __device__ StagedRows(Stage& stage, const RowTile& tile, T* tensor, const RowAxes& axes) {
-        const bool is_gapless = axes.count <= 1 && axes.stride[0] == tile.width;
+        const bool is_gapless = axes.count <= 1 && axes.stride[0] == tile.width && tile.width == tile.length;
         const unsigned row_bytes = Stage::room<T>(tile.width);
-        global = tensor + axes.offset_of(tile.first + (is_gapless ? 0 : threadIdx.y));
+        global = tensor + axes.offset_of(tile.first + (is_gapless ? 0 : threadIdx.y)) + tile.left;
         count = is_gapless ? tile.count : tile.has_row() ? tile.width : 0;
         team = is_gapless ? Team::block() : Team::row();
         shared = Stage{stage.used + (is_gapless ? 0 : threadIdx.y * row_bytes)}.like(global, count);
@@ -61,55 +61,94 @@ struct StagedRows {
     __device__ void put_back() const { put(global, shared, count, team); }
 };
 
-// In shared memory. x and residual are the thread's own rows.
-template <int N, class T>
-__device__ void add_and_normalize(const RowTile& tile, T* x, T* residual, const T* weight, float eps) {
-    float squares = 0;
-    tile.each_pack<N>([&](unsigned, unsigned at) {
-        const Floats<N> sum = map([](float a, float b) { return float(T(a + b)); }, load<N>(x + at), load<N>(residual + at));
-        store(residual + at, sum);
-        squares += fold(Sum(), map(Product(), sum, sum));
-    });
-    const float scale = rsqrtf(reduce_row(Sum(), squares, 0) / tile.width + eps);
-    const auto normalize = [=](float sum, float weight) { return sum * scale * weight; };
-    tile.each_pack<N>([&](unsigned, unsigned at) { store(x + at, map(normalize, load<N>(residual + at), load<N>(weight + at))); });
-}
-
-// A tile's rows share one reading of the weight.
 template <class T>
-__device__ void add_rms_norm_staged(T* x, const RowAxes& x_axes, T* residual, const RowAxes& residual_axes,
-                                    const T* weight, const RowTile& tile, float eps) {
-    Stage stage;
-    const StagedRows<T> xs(stage, tile, x, x_axes), residuals(stage, tile, residual, residual_axes);
-    const T* weights = stage.fetch(weight, tile.width);
-    wait_for_fetches();
-    if (aligned(x, residual, weight, (tile.width | x_axes.stride_bits | residual_axes.stride_bits) * sizeof(T))) {
-        add_and_normalize<LANES<T>>(tile, xs.own_row, residuals.own_row, weights, eps);
-    } else {
-        add_and_normalize<1>(tile, xs.own_row, residuals.own_row, weights, eps);
+struct Tensors {
+    T *x, *residual;
+    const T* weight;
+    const RowAxes &x_axes, &residual_axes;
+};
+
+// A RowTile or a RowPiece, on its way into shared memory. Its rows share one reading of the weight.
+template <class T, class Tile>
+struct Fetched {
+    Tile tile;
+    StagedRows<T> xs, residuals;
+
+    __device__ Fetched(Stage& stage, const Tile& tile, const Tensors<T>& all)
+        : tile(tile), xs(stage, tile, all.x, all.x_axes), residuals(stage, tile, all.residual, all.residual_axes) {}
+
+    template <int N>
+    __device__ void add_and_normalize(const T* weights, float eps) const {
+        T *x = xs.own_row, *residual = residuals.own_row;
+        float squares = 0;
+        tile.template each_pack<N>([&](unsigned, unsigned at) {
+            const auto add = [](float a, float b) { return float(T(a + b)); };
+            const Floats<N> sum = map(add, load<N>(x + at), load<N>(residual + at));
+            store(residual + at, sum);
+            squares += fold(Sum(), map(Product(), sum, sum));
+        });
+        const float scale = rsqrtf(tile.reduce(Sum(), squares, 0) / tile.length + eps);
+        const auto normalize = [=](float sum, float weight) { return sum * scale * weight; };
+        tile.template each_pack<N>([&](unsigned, unsigned at) {
+            store(x + at, map(normalize, load<N>(residual + at), load<N>(weights + at)));
+        });
     }
-    __syncthreads();
-    xs.put_back();
-    residuals.put_back();
+
+    __device__ void write_results(const Tensors<T>& all, const T* weights, float eps) const {
+        const i64 steps = tile.length | all.x_axes.stride_bits | all.residual_axes.stride_bits;
+        if (aligned(all.x, all.residual, all.weight, steps * sizeof(T))) {
+            add_and_normalize<LANES<T>>(weights, eps);
+        } else {
+            add_and_normalize<1>(weights, eps);
+        }
+        __syncthreads();
+        xs.put_back();
+        residuals.put_back();
+    }
+};
+
+template <class T>
+__device__ void add_rms_norm_staged(const Tensors<T>& all, const RowTile& tile, float eps) {
+    Stage stage;
+    const Fetched<T, RowTile> fetched(stage, tile, all);
+    const T* weights = stage.fetch(all.weight, tile.width);
+    wait_for_fetches();
+    fetched.write_results(all, weights, eps);
 }
 
-#define ADD_RMS_NORM(T)                                                                              \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                        \
-    add_rms_norm_##T(T* __restrict__ x, const RowAxes x_axes, T* __restrict__ residual,              \
-                     const RowAxes residual_axes, const T* __restrict__ weight, i64 rows, i64 d,     \
-                     float eps) {                                                                    \
-        const i64 steps = d | x_axes.stride_bits | residual_axes.stride_bits;                        \
-        if (aligned(x, residual, weight, steps * sizeof(T))) {                                       \
-            add_rms_norm<LANES<T>>(x, x_axes, residual, residual_axes, weight, rows, d, eps);        \
-        } else {                                                                                     \
-            add_rms_norm<1>(x, x_axes, residual, residual_axes, weight, rows, d, eps);               \
-        }                                                                                            \
-    }                                                                                                \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                        \
-    add_rms_norm_tiles_##T(T* x, const RowAxes x_axes, T* residual, const RowAxes residual_axes,     \
-                           const T* weight, i64 rows, i64 d, float eps) {                            \
-        const RowTile tile = RowTile::of_block(rows, d);                                             \
-        add_rms_norm_staged(x, x_axes, residual, residual_axes, weight, tile, eps);                  \
+template <class T>
+__device__ void add_rms_norm_by_crews(const Tensors<T>& all, float* board, i64 rows, i64 d, unsigned width, float eps) {
+    const auto piece = [&](i64 tile) { return RowPiece(board, tile, rows, d, width); };
+    Stage kept;
+    const T* weights = piece(0).fetch_columns(kept, all.weight);
+    each_round(RowPiece::tiles(rows), kept,
+               [&](Stage stage, i64 tile) { return Fetched<T, RowPiece>(stage, piece(tile), all); },
+               [&](const auto& fetched) { fetched.write_results(all, weights, eps); });
+}
+
+#define ADD_RMS_NORM(T)                                                                            \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                      \
+    add_rms_norm_##T(T* __restrict__ x, const RowAxes x_axes, T* __restrict__ residual,            \
+                     const RowAxes residual_axes, const T* __restrict__ weight, i64 rows, i64 d,   \
+                     float eps) {                                                                  \
+        const i64 steps = d | x_axes.stride_bits | residual_axes.stride_bits;                      \
+        if (aligned(x, residual, weight, steps * sizeof(T))) {                                     \
+            add_rms_norm<LANES<T>>(x, x_axes, residual, residual_axes, weight, rows, d, eps);      \
+        } else {                                                                                   \
+            add_rms_norm<1>(x, x_axes, residual, residual_axes, weight, rows, d, eps);             \
+        }                                                                                          \
+    }                                                                                              \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                      \
+    add_rms_norm_tiles_##T(T* x, const RowAxes x_axes, T* residual, const RowAxes residual_axes,   \
+                           const T* weight, i64 rows, i64 d, float eps) {                          \
+        const RowTile tile = RowTile::of_block(rows, d);                                           \
+        add_rms_norm_staged<T>({x, residual, weight, x_axes, residual_axes}, tile, eps);           \
+    }                                                                                              \
+    extern "C" __global__ void __launch_bounds__(CREW_THREADS, 1)                                  \
+    add_rms_norm_crews_##T(T* x, const RowAxes x_axes, T* residual, const RowAxes residual_axes,   \
+                           const T* weight, float* board, i64 rows, i64 d, i64 width, float eps) { \
+        const Tensors<T> all = {x, residual, weight, x_axes, residual_axes};                       \
+        add_rms_norm_by_crews(all, board, rows, d, width, eps);                                    \
     }
 
 FOR_EACH_DTYPE(ADD_RMS_NORM)

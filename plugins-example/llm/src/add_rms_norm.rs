@@ -52,8 +52,8 @@ fn add_rms_norm_cpu<T: Activation>(
 
 fn add_rms_norm_cuda<T: Float>(
     cx: &CudaContext,
-    x: CudaMut<T, Rows>,
-    residual: CudaMut<T, Rows>,
+    mut x: CudaMut<T, Rows>,
+    mut residual: CudaMut<T, Rows>,
     weight: CudaIn<T>,
     p: &NormParams,
 ) -> Result<()> {
@@ -65,6 +65,18 @@ fn add_rms_norm_cuda<T: Float>(
     let (x_axes, residual_axes) = (cuda::row_axes(x.as_input()), cuda::row_axes(residual.as_input()));
     // Two rows to each reading of the weight make that an eighth of the traffic.
     let tile = cuda::rows::Tile::fitting::<T>(cx, d, rows.min(2), |rows| (2 * rows + 1) * cuda::room::<T>(d));
+    if tile.is_none_or(|tile| tile.rows < rows.min(2))
+        && let Some(crews) = cuda::crews::Crews::for_rows::<T>(cx, [rows, d], 2, 4, cuda::room::<T>)
+    {
+        let board = crews.board(cx)?;
+        let eps = p.eps as f32;
+        let arguments =
+            (x.reborrow(), x_axes, residual.reborrow(), residual_axes, weight, board, rows, d, crews.piece, eps);
+        // SAFETY: as below, and the board is that of these crews.
+        if unsafe { crews.launch(cx, PTX, format_args!("add_rms_norm_crews_{}", T::DTYPE), arguments) } {
+            return Ok(());
+        }
+    }
     let (kernel, grid) = match tile {
         Some(tile) => ("add_rms_norm_tiles", tile.covering(rows)),
         None => ("add_rms_norm", cuda::rows::in_registers::<T>(rows, d, 2)),

@@ -1,6 +1,8 @@
 //! The grids and strides that the kernels in `cuda/` are written for.
 
 // The kernels share nn's headers, and so its grids.
+#[path = "../../nn/src/cuda/crews.rs"]
+pub mod crews;
 #[expect(dead_code, reason = "only nn chooses between registers and tiles")]
 #[path = "../../nn/src/cuda/rows.rs"]
 pub mod rows;

@@ -58,10 +58,10 @@ struct ColumnTile {
     i64 start, inner;
     unsigned length, slabs, columns, pitch;
 
-    __device__ ColumnTile(i64 outer, unsigned length, i64 inner, unsigned width, unsigned most_slabs)
+    __device__ ColumnTile(unsigned tile, i64 outer, unsigned length, i64 inner, unsigned width, unsigned most_slabs)
         : inner(inner), length(length) {
         const unsigned strips = (inner + width - 1) / width;
-        const i64 slab = (i64)(blockIdx.x / strips) * most_slabs, left = (i64)(blockIdx.x % strips) * width;
+        const i64 slab = (i64)(tile / strips) * most_slabs, left = (i64)(tile % strips) * width;
         start = slab * length * inner + left;
         slabs = min(outer - slab, (i64)most_slabs);
         columns = min(inner - left, (i64)width);
@@ -112,7 +112,7 @@ struct ColumnTile {
     }
 };
 
-// For lines too long for shared memory. Each is cut into interleaved bands, and a thread takes one band of N
+// For lines that not even a crew can hold. Each is cut into interleaved bands, and a thread takes one band of N
 // neighbouring lines. A first kernel leaves a partial result for each band, and a last one uses their total.
 template <int N>
 struct Band {

@@ -7,10 +7,13 @@
 struct RowTile {
     i64 first, start;
     unsigned rows, width, count;
+    // A RowPiece has only some columns, from `left`, of rows of this length. Its rows lie `pitch` apart.
+    unsigned left, length, pitch;
 
     // From the row `first`, and short of the row `end`.
     __device__ RowTile(i64 first, i64 end, unsigned width)
-        : first(first), start(first * width), rows(min(end - first, (i64)blockDim.y)), width(width), count(rows * width) {}
+        : first(first), start(first * width), rows(min(end - first, (i64)blockDim.y)), width(width), count(rows * width),
+          left(0), length(width), pitch(width) {}
 
     static __device__ RowTile of_block(i64 rows, unsigned width) { return {(i64)blockIdx.x * blockDim.y, rows, width}; }
 
@@ -20,6 +23,12 @@ struct RowTile {
     template <class T>
     __device__ T* fetch(Stage& stage, const T* tensor) const {
         return stage.fetch(tensor + start, count);
+    }
+
+    // The tile's columns of a single row, such as a weight. It may be null.
+    template <class T>
+    __device__ T* fetch_columns(Stage& stage, const T* row) const {
+        return stage.fetch(row + left, row ? width : 0);
     }
 
     template <class T>
@@ -33,7 +42,7 @@ struct RowTile {
         const unsigned end = has_row() ? width : 0;
 #pragma unroll 1
         for (unsigned column = threadIdx.x * N; column < end; column += blockDim.x * N) {
-            f(threadIdx.y * width + column, column);
+            f(threadIdx.y * pitch + column, column);
         }
     }
 

@@ -1,7 +1,6 @@
 // y = exp(x - max) / sum(exp(x - max)), along rows or along the middle axis of [outer, n, inner].
 // As in PyTorch, a line that has NaN or +inf, or only -inf, becomes NaN.
-#include "column.cuh"
-#include "row_tile.cuh"
+#include "column_piece.cuh"
 
 constexpr int HELD = 4;
 // The maximum of nothing. With -inf, a masked element would give exp(-inf + inf), which is NaN.
@@ -67,12 +66,9 @@ __device__ void softmax_rows(const T* __restrict__ x, T* __restrict__ y, i64 row
     row.each_of_rest([&](i64 at) { write(exponentials<T>(load<N>(x + at), max), at); });
 }
 
-// For a RowTile or a ColumnTile.
+// For any kind of tile or piece, once it is in shared memory.
 template <class T, class Tile>
-__device__ void softmax_staged(const T* x, T* y, const Tile& tile) {
-    Stage stage;
-    T* values = tile.fetch(stage, x);
-    wait_for_fetches();
+__device__ void softmax_of_tile(const Tile& tile, T* values, T* y) {
     float max = LOWEST, sum = 0;
     tile.each([&](unsigned at) { max = fmaxf(max, values[at]); });
     max = tile.reduce(Max(), max, LOWEST);
@@ -82,6 +78,27 @@ __device__ void softmax_staged(const T* x, T* y, const Tile& tile) {
     tile.each([&](unsigned at) { values[at] = T(exponential(at) * scale); });
     __syncthreads();
     tile.put(y, values);
+}
+
+template <class T, class Tile>
+__device__ void softmax_staged(const T* x, T* y, const Tile& tile) {
+    Stage stage;
+    T* values = tile.fetch(stage, x);
+    wait_for_fetches();
+    softmax_of_tile(tile, values, y);
+}
+
+template <class T>
+__device__ void softmax_by_crews(const T* x, T* y, float* board, const Strips& strips) {
+    struct Fetched {
+        ColumnPiece<T> piece;
+        T* values;
+    };
+    const auto fetch = [&](Stage stage, i64 strip) {
+        const ColumnPiece<T> piece(board, strip, strips);
+        return Fetched{piece, piece.fetch(stage, x)};
+    };
+    each_round(strips.count(), Stage(), fetch, [=](const Fetched& it) { softmax_of_tile(it.piece, it.values, y); });
 }
 
 template <int N, class T>
@@ -129,32 +146,36 @@ __device__ void normalize_bands(const T* __restrict__ x, T* __restrict__ y, cons
               [&](Pack<T, N> pack, i64 at) { band.write(y + at, map(normalize, pack.floats(), max, scale)); });
 }
 
-#define SOFTMAX(T)                                                                                             \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                  \
-    softmax_rows_##T(const T* __restrict__ x, T* __restrict__ y, i64 rows, i64 n) {                            \
-        if (aligned(x, y, n * sizeof(T))) {                                                                    \
-            softmax_rows<LANES<T>>(x, y, rows, n);                                                             \
-        } else {                                                                                               \
-            softmax_rows<1>(x, y, rows, n);                                                                    \
-        }                                                                                                      \
-    }                                                                                                          \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                  \
-    softmax_row_tiles_##T(const T* x, T* y, i64 rows, i64 n) {                                                 \
-        softmax_staged(x, y, RowTile::of_block(rows, n));                                                      \
-    }                                                                                                          \
-    extern "C" __global__ void __launch_bounds__(MAX_COLUMN_THREADS)                                           \
-    softmax_column_tiles_##T(const T* x, T* y, i64 outer, i64 n, i64 inner, i64 width, i64 slabs) {            \
-        softmax_staged(x, y, ColumnTile<T>(outer, n, inner, width, slabs));                                    \
-    }                                                                                                          \
-    extern "C" __global__ void                                                                                 \
-    scan_bands_##T(const T* x, float* maxima, float* sums, i64 outer, i64 n, i64 inner, i64 lanes) {           \
-        if (lanes == 1) return scan_bands(x, maxima, sums, Band<1>(outer, n, inner));                          \
-        scan_bands(x, maxima, sums, Band<LANES<T>>(outer, n, inner));                                          \
-    }                                                                                                          \
-    extern "C" __global__ void normalize_bands_##T(const T* x, T* y, const float* maxima, const float* sums,   \
-                                                   i64 outer, i64 n, i64 inner, i64 lanes) {                   \
-        if (lanes == 1) return normalize_bands(x, y, maxima, sums, Band<1>(outer, n, inner));                  \
-        normalize_bands(x, y, maxima, sums, Band<LANES<T>>(outer, n, inner));                                  \
+#define SOFTMAX(T)                                                                                           \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                \
+    softmax_rows_##T(const T* __restrict__ x, T* __restrict__ y, i64 rows, i64 n) {                          \
+        if (aligned(x, y, n * sizeof(T))) {                                                                  \
+            softmax_rows<LANES<T>>(x, y, rows, n);                                                           \
+        } else {                                                                                             \
+            softmax_rows<1>(x, y, rows, n);                                                                  \
+        }                                                                                                    \
+    }                                                                                                        \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                \
+    softmax_row_tiles_##T(const T* x, T* y, i64 rows, i64 n) {                                               \
+        softmax_staged(x, y, RowTile::of_block(rows, n));                                                    \
+    }                                                                                                        \
+    extern "C" __global__ void __launch_bounds__(MAX_COLUMN_THREADS)                                         \
+    softmax_column_tiles_##T(const T* x, T* y, i64 outer, i64 n, i64 inner, i64 width, i64 slabs) {          \
+        softmax_staged(x, y, ColumnTile<T>(blockIdx.x, outer, n, inner, width, slabs));                      \
+    }                                                                                                        \
+    extern "C" __global__ void                                                                               \
+    scan_bands_##T(const T* x, float* maxima, float* sums, i64 outer, i64 n, i64 inner, i64 lanes) {         \
+        if (lanes == 1) return scan_bands(x, maxima, sums, Band<1>(outer, n, inner));                        \
+        scan_bands(x, maxima, sums, Band<LANES<T>>(outer, n, inner));                                        \
+    }                                                                                                        \
+    extern "C" __global__ void normalize_bands_##T(const T* x, T* y, const float* maxima, const float* sums, \
+                                                   i64 outer, i64 n, i64 inner, i64 lanes) {                 \
+        if (lanes == 1) return normalize_bands(x, y, maxima, sums, Band<1>(outer, n, inner));                \
+        normalize_bands(x, y, maxima, sums, Band<LANES<T>>(outer, n, inner));                                \
+    }                                                                                                        \
+    extern "C" __global__ void __launch_bounds__(CREW_THREADS, 1)                                            \
+    softmax_crews_##T(const T* x, T* y, float* board, const Strips strips) {                                 \
+        softmax_by_crews(x, y, board, strips);                                                               \
     }
 
 FOR_EACH_DTYPE(SOFTMAX)

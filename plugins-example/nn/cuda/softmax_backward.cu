@@ -1,6 +1,5 @@
 // grad_x = y * (grad_y - sum(grad_y * y)), along rows or along the middle axis of [outer, n, inner].
-#include "column.cuh"
-#include "row_tile.cuh"
+#include "column_piece.cuh"
 
 constexpr int HELD = 2;
 
@@ -42,19 +41,38 @@ __device__ void gradient_rows(const T* __restrict__ grad_y, const T* __restrict_
     row.each_of_rest([&](i64 at) { write(read(at), at); });
 }
 
-// For a RowTile or a ColumnTile.
+// Any kind of tile or piece, on its way into shared memory.
+template <class T, class Tile>
+struct Fetched {
+    Tile tile;
+    T* gradients;
+    const T* values;
+
+    __device__ Fetched(Stage stage, const Tile& tile, const T* grad_y, const T* y)
+        : tile(tile), gradients(tile.fetch(stage, grad_y)), values(tile.fetch(stage, y)) {}
+
+    __device__ void write_gradient(T* grad_x) const {
+        float dot = 0;
+        tile.each([&](unsigned at) { dot += float(gradients[at]) * float(values[at]); });
+        dot = tile.reduce(Sum(), dot, 0);
+        tile.each([&](unsigned at) { gradients[at] = T(float(values[at]) * (float(gradients[at]) - dot)); });
+        __syncthreads();
+        tile.put(grad_x, gradients);
+    }
+};
+
 template <class T, class Tile>
 __device__ void gradient_staged(const T* grad_y, const T* y, T* grad_x, const Tile& tile) {
-    Stage stage;
-    T* gradients = tile.fetch(stage, grad_y);
-    const T* values = tile.fetch(stage, y);
+    const Fetched<T, Tile> fetched(Stage(), tile, grad_y, y);
     wait_for_fetches();
-    float dot = 0;
-    tile.each([&](unsigned at) { dot += float(gradients[at]) * float(values[at]); });
-    dot = tile.reduce(Sum(), dot, 0);
-    tile.each([&](unsigned at) { gradients[at] = T(float(values[at]) * (float(gradients[at]) - dot)); });
-    __syncthreads();
-    tile.put(grad_x, gradients);
+    fetched.write_gradient(grad_x);
+}
+
+template <class T>
+__device__ void gradient_by_crews(const T* grad_y, const T* y, T* grad_x, float* board, const Strips& strips) {
+    using Piece = Fetched<T, ColumnPiece<T>>;
+    const auto fetch = [&](Stage stage, i64 strip) { return Piece(stage, {board, strip, strips}, grad_y, y); };
+    each_round(strips.count(), Stage(), fetch, [=](const Piece& piece) { piece.write_gradient(grad_x); });
 }
 
 template <int N, class T>
@@ -89,34 +107,38 @@ __device__ void gradient_bands(const T* __restrict__ grad_y, const T* __restrict
               });
 }
 
-#define SOFTMAX_BACKWARD(T)                                                                                       \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                     \
-    gradient_rows_##T(const T* __restrict__ grad_y, const T* __restrict__ y, T* __restrict__ grad_x, i64 rows,    \
-                      i64 n) {                                                                                    \
-        if (aligned(grad_y, y, grad_x, n * sizeof(T))) {                                                          \
-            gradient_rows<LANES<T>>(grad_y, y, grad_x, rows, n);                                                  \
-        } else {                                                                                                  \
-            gradient_rows<1>(grad_y, y, grad_x, rows, n);                                                         \
-        }                                                                                                         \
-    }                                                                                                             \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                     \
-    gradient_row_tiles_##T(const T* grad_y, const T* y, T* grad_x, i64 rows, i64 n) {                             \
-        gradient_staged(grad_y, y, grad_x, RowTile::of_block(rows, n));                                           \
-    }                                                                                                             \
-    extern "C" __global__ void __launch_bounds__(MAX_COLUMN_THREADS)                                              \
-    gradient_column_tiles_##T(const T* grad_y, const T* y, T* grad_x, i64 outer, i64 n, i64 inner, i64 width,     \
-                              i64 slabs) {                                                                        \
-        gradient_staged(grad_y, y, grad_x, ColumnTile<T>(outer, n, inner, width, slabs));                         \
-    }                                                                                                             \
-    extern "C" __global__ void                                                                                    \
-    dot_bands_##T(const T* grad_y, const T* y, float* dots, i64 outer, i64 n, i64 inner, i64 lanes) {             \
-        if (lanes == 1) return dot_bands(grad_y, y, dots, Band<1>(outer, n, inner));                              \
-        dot_bands(grad_y, y, dots, Band<LANES<T>>(outer, n, inner));                                              \
-    }                                                                                                             \
-    extern "C" __global__ void gradient_bands_##T(const T* grad_y, const T* y, T* grad_x, const float* dots,      \
-                                                  i64 outer, i64 n, i64 inner, i64 lanes) {                       \
-        if (lanes == 1) return gradient_bands(grad_y, y, grad_x, dots, Band<1>(outer, n, inner));                 \
-        gradient_bands(grad_y, y, grad_x, dots, Band<LANES<T>>(outer, n, inner));                                 \
+#define SOFTMAX_BACKWARD(T)                                                                                    \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                  \
+    gradient_rows_##T(const T* __restrict__ grad_y, const T* __restrict__ y, T* __restrict__ grad_x, i64 rows, \
+                      i64 n) {                                                                                 \
+        if (aligned(grad_y, y, grad_x, n * sizeof(T))) {                                                       \
+            gradient_rows<LANES<T>>(grad_y, y, grad_x, rows, n);                                               \
+        } else {                                                                                               \
+            gradient_rows<1>(grad_y, y, grad_x, rows, n);                                                      \
+        }                                                                                                      \
+    }                                                                                                          \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                                  \
+    gradient_row_tiles_##T(const T* grad_y, const T* y, T* grad_x, i64 rows, i64 n) {                          \
+        gradient_staged(grad_y, y, grad_x, RowTile::of_block(rows, n));                                        \
+    }                                                                                                          \
+    extern "C" __global__ void __launch_bounds__(MAX_COLUMN_THREADS)                                           \
+    gradient_column_tiles_##T(const T* grad_y, const T* y, T* grad_x, i64 outer, i64 n, i64 inner, i64 width,  \
+                              i64 slabs) {                                                                     \
+        gradient_staged(grad_y, y, grad_x, ColumnTile<T>(blockIdx.x, outer, n, inner, width, slabs));          \
+    }                                                                                                          \
+    extern "C" __global__ void                                                                                 \
+    dot_bands_##T(const T* grad_y, const T* y, float* dots, i64 outer, i64 n, i64 inner, i64 lanes) {          \
+        if (lanes == 1) return dot_bands(grad_y, y, dots, Band<1>(outer, n, inner));                           \
+        dot_bands(grad_y, y, dots, Band<LANES<T>>(outer, n, inner));                                           \
+    }                                                                                                          \
+    extern "C" __global__ void gradient_bands_##T(const T* grad_y, const T* y, T* grad_x, const float* dots,   \
+                                                  i64 outer, i64 n, i64 inner, i64 lanes) {                    \
+        if (lanes == 1) return gradient_bands(grad_y, y, grad_x, dots, Band<1>(outer, n, inner));              \
+        gradient_bands(grad_y, y, grad_x, dots, Band<LANES<T>>(outer, n, inner));                              \
+    }                                                                                                          \
+    extern "C" __global__ void __launch_bounds__(CREW_THREADS, 1)                                              \
+    gradient_crews_##T(const T* grad_y, const T* y, T* grad_x, float* board, const Strips strips) {            \
+        gradient_by_crews(grad_y, y, grad_x, board, strips);                                                   \
     }
 
 FOR_EACH_DTYPE(SOFTMAX_BACKWARD)

@@ -18,6 +18,7 @@ mod entries;
 mod masked_matmul;
 mod relu;
 mod spmm;
+mod spmm_cuda;
 
 use opdock_sdk::DType;
 

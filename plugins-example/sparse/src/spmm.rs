@@ -5,6 +5,7 @@ use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
 use crate::REALS;
+use crate::spmm_cuda::spmm_cuda;
 
 opdock_sdk::register!(spmm);
 
@@ -125,19 +126,4 @@ fn add_scaled<T: Real>(sums: &mut [T], factor: T, terms: &[T]) {
     for (sum, &term) in sums.iter_mut().zip(terms) {
         *sum += factor * term;
     }
-}
-
-fn spmm_cuda<T: Real, I: IndexElement>(
-    cx: &CudaContext,
-    a: CudaIn<T, Csr<I>>,
-    b: CudaIn<T>,
-    c: CudaOut<T>,
-) -> Result<()> {
-    static PTX: &[u8] = include_bytes!("../cuda/spmm.ptx");
-    let ([m, k], [_, n], (offsets, columns)) = (a.dims(), b.dims(), a.device_indices());
-    // A thread takes 16 bytes of a row where rows are made of such, and otherwise one element.
-    let per_thread = if (n * size_of::<T>()).is_multiple_of(16) { 16 / size_of::<T>() } else { 1 };
-    let (kernel, grid) = (format_args!("spmm_{}_{}", T::DTYPE, I::DTYPE), Grid::covering(m * n / per_thread, 128));
-    // SAFETY: the patterns give the three these sizes, and the kernel checks each offset and column against them.
-    unsafe { cx.launch(PTX, kernel, grid, (offsets, columns, a, b, c, a.len(), m, k, n)) }
 }

@@ -8,7 +8,7 @@ use std::{env, fs};
 use opdock_host::{DType, Device, Tensor, Value, cuda};
 use opdock_tests::{tensor, vector};
 
-use super::examples::{floats, written_by};
+use super::examples::{floats, scattered, written_by};
 use super::placed::{DTYPES, widened};
 use super::{GPU, on_cuda, on_gpu, values};
 
@@ -73,7 +73,7 @@ impl Calls {
     }
 
     fn attention(&mut self, dtype: DType) {
-        for d in [6, 64, 136] {
+        for (group, d) in [(2, 6), (2, 64), (2, 136), (9, 32), (1, 264)] {
             let heads = |count, seed| floats(dtype, &[2, count, d], seed);
             let cache = |seed| floats(dtype, &[40, 16, 2, d], seed);
             let positions = || on_gpu(&[2], &[4i64, 1]);
@@ -84,7 +84,7 @@ impl Calls {
                 let blocks = (length as usize).div_ceil(16);
                 let tables: Vec<_> = (0..2 * blocks as i32).map(|at| at * 7 % 40).collect();
                 let lengths = on_gpu(&[2], &[length, 5]);
-                let inputs = vec![heads(4, 1), cache(2), cache(3), on_gpu(&[2, blocks], &tables), lengths];
+                let inputs = vec![heads(2 * group, 1), cache(2), cache(3), on_gpu(&[2, blocks], &tables), lengths];
                 self.run("llm::paged_attention", &[("scale", 0.05.into())], inputs);
             }
         }
@@ -105,6 +105,9 @@ impl Calls {
                     );
                 }
             }
+        }
+        for width in [3, 77] {
+            self.run("sparse::spmm", &[], vec![scattered([50, 40], 9), floats(DType::F32, &[40, width], 2)]);
         }
         self.run("basic::add_one", &[], vec![matrix(DType::F32, 1)]);
         self.run("basic::add_one", &[], vec![on_gpu(&[77], &[255u8; 77])]);

@@ -18,6 +18,19 @@ pub fn floats(dtype: DType, shape: &[usize], seed: u64) -> Tensor {
     }
 }
 
+/// A CSR matrix of f32 with this many entries in each row. Together they use every column, if they are enough.
+pub fn scattered(shape @ [rows, columns]: [usize; 2], in_row: usize) -> Tensor {
+    let offsets: Vec<_> = (0..=rows).map(|row| (row * in_row) as i32).collect();
+    let used: Vec<_> = (0..rows * in_row).map(|entry| (entry * 7919 % columns) as i32).collect();
+    Tensor::csr(
+        shape,
+        on_gpu(&[rows + 1], &offsets),
+        on_gpu(&[used.len()], &used),
+        floats(DType::F32, &[used.len()], 1),
+    )
+    .unwrap()
+}
+
 /// Calls `plugin::op`, and gives what it wrote: its outputs, and then its mutated inputs.
 pub fn written_by(name: &str, params: &[(&str, Value)], inputs: Vec<Tensor>) -> Vec<Tensor> {
     static LOADED: Mutex<BTreeMap<String, Plugin>> = Mutex::new(BTreeMap::new());

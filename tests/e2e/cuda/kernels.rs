@@ -3,7 +3,7 @@
 use opdock_host::{Access, Argument, DType, Device, Element, Output, Tensor, TensorView, Value, bf16};
 use opdock_tests::{bind, call, tensor, vector};
 
-use super::{GPU, counting, is_emulated, noise, on_cuda, on_gpu, values};
+use super::{GPU, assert_ran, counting, is_emulated, noise, on_cuda, on_gpu, values};
 
 fn floats(count: usize, seed: u64) -> Vec<f32> {
     noise(count, seed).into_iter().map(|value| value as f32).collect()
@@ -83,7 +83,9 @@ fn matmul_scale_across_tile_edges() {
 fn spmm_of_each_dtype_and_index() {
     fn check<T: Element + From<f32> + PartialEq + std::fmt::Debug, I: Element + From<i32>>() {
         let widen = |values: &[f32]| values.iter().map(|&value| T::from(value)).collect::<Vec<_>>();
-        for sizes @ [m, k, n] in [[40, 30, 1], [40, 30, 7], [40, 30, 64], [3, 0, 4]] {
+        for sizes @ [m, k, n] in
+            [[40, 30, 1], [40, 30, 7], [40, 30, 64], [43, 200, 261], [150, 200, 7], [2, 90, 12], [3, 0, 4]]
+        {
             let a: Vec<_> = floats(m * k, 1)
                 .iter()
                 .enumerate()
@@ -105,6 +107,7 @@ fn spmm_of_each_dtype_and_index() {
         check::<f32, i64>();
         check::<f64, i32>();
         check::<f64, i64>();
+        assert_ran(&["spmm_f32", "spmm_strips_f32", "spmm_strips_f64", "spmm_narrow_f32", "spmm_narrow_f64"]);
     });
 }
 
@@ -117,6 +120,18 @@ fn spmm_follows_no_bad_index() {
         let c = values::<f32>(&call(&bind("sparse::spmm", []), &[&a, &on_gpu(&[2, 1], &[3f32, 4.0])]));
         assert!(c[0] == 8.0 && c[1..].iter().all(|value| value.is_nan()), "{c:?}");
         assert!(a.to_device(Device::Cpu).is_err());
+
+        // The same with `b` in shared memory, and a good row after them that starts again from the first entry.
+        let offsets = on_gpu(&[8], &[0, 40, 41, 42, 1 << 30, -7, 0, 3]);
+        let columns = on_gpu(&[42], &[&[1; 40][..], &[2, -1]].concat());
+        let a = Tensor::csr([7, 2], offsets, columns, on_gpu(&[42], &[2f32; 42])).unwrap();
+        for (n, kernel) in [(32, "spmm_strips"), (3, "spmm_narrow")] {
+            let b = on_gpu(&[2, n], &[vec![3f32; n], vec![4.0; n]].concat());
+            let c = values::<f32>(&call(&bind("sparse::spmm", []), &[&a, &b]));
+            assert_eq!([&c[..n], &c[6 * n..]], [vec![320.0; n], vec![24.0; n]]);
+            assert!(c[n..6 * n].iter().all(|value| value.is_nan()), "{c:?}");
+            assert_ran(&[kernel]);
+        }
     });
 }
 

@@ -6,7 +6,7 @@ use opdock_host::{BoundOp, DType, F8E4M3, InputMut, Tensor, bf16, f16};
 use opdock_tests::bind;
 
 use super::placed::{DTYPES, Placed, assert_close, widened};
-use super::{hooks, is_emulated, noise, on_cuda, on_gpu, values};
+use super::{assert_ran, hooks, is_emulated, noise, on_cuda, on_gpu, values, with_multiprocessors};
 
 /// How the rows of a case's tensors lie.
 #[derive(Clone, Copy, Debug)]
@@ -69,31 +69,44 @@ fn call_in_place(op: &BoundOp, inputs: &mut [InputMut<'_>]) -> Vec<Tensor> {
     outputs
 }
 
+fn check_add_rms_norm(op: &BoundOp, case: Case, shape: &[usize]) {
+    let (count, d) = (shape.iter().product(), shape[shape.len() - 1]);
+    let (x, residual, weight) = (noise(count, 1), noise(count, 2), noise(d, 3));
+    let sum: Vec<_> = x.iter().zip(&residual).map(|(x, residual)| x + residual).collect();
+    let mut normed = Vec::new();
+    for row in sum.chunks(d.max(1)) {
+        let rms = (row.iter().map(|value| value * value).sum::<f64>() / d as f64 + 0.25).sqrt();
+        normed.extend(row.iter().zip(&weight).map(|(value, weight)| value / rms * weight));
+    }
+
+    let (mut x, mut residual) = (case.place(shape, &x, 1), case.place(shape, &residual, 2));
+    let weight = case.place(&[d], &weight, 3);
+    call_in_place(op, &mut [x.view_mut().mutated(), residual.view_mut().mutated(), weight.view().input().into()]);
+    assert_eq!(residual.read(), sum, "{case:?} of {shape:?}");
+    case.assert_close(&x.read(), &normed, shape);
+}
+
 #[test]
 fn add_rms_norm() {
-    // One row, rows within a warp, over several, odd, too long for the registers, with several leading axes, and none.
+    // One row, rows within a warp, over several, odd, too long for a block, with several leading axes, and none.
     let shapes: [&[usize]; 9] =
-        [&[1], &[67, 3], &[19, 40], &[3, 576], &[2, 1031], &[2, 17_000], &[2, 3, 2, 16], &[0, 8], &[3, 0]];
+        [&[1], &[67, 3], &[19, 40], &[3, 576], &[2, 1031], &[2, 24_000], &[2, 3, 2, 16], &[0, 8], &[3, 0]];
     on_cuda(|| {
         let op = bind("llm::add_rms_norm", [("eps", 0.25.into())]);
         for (case, shape) in Case::all().flat_map(|case| shapes.map(|shape| (case, shape))) {
-            let (count, d) = (shape.iter().product(), shape[shape.len() - 1]);
-            let (x, residual, weight) = (noise(count, 1), noise(count, 2), noise(d, 3));
-            let sum: Vec<_> = x.iter().zip(&residual).map(|(x, residual)| x + residual).collect();
-            let mut normed = Vec::new();
-            for row in sum.chunks(d.max(1)) {
-                let rms = (row.iter().map(|value| value * value).sum::<f64>() / d as f64 + 0.25).sqrt();
-                normed.extend(row.iter().zip(&weight).map(|(value, weight)| value / rms * weight));
-            }
+            check_add_rms_norm(&op, case, shape);
+        }
+    });
+}
 
-            let (mut x, mut residual) = (case.place(shape, &x, 1), case.place(shape, &residual, 2));
-            let weight = case.place(&[d], &weight, 3);
-            call_in_place(
-                &op,
-                &mut [x.view_mut().mutated(), residual.view_mut().mutated(), weight.view().input().into()],
-            );
-            assert_eq!(residual.read(), sum, "{case:?} of {shape:?}");
-            case.assert_close(&x.read(), &normed, shape);
+#[test]
+fn add_rms_norm_in_rounds_and_with_no_crew() {
+    with_multiprocessors(2, || {
+        let op = bind("llm::add_rms_norm", [("eps", 0.25.into())]);
+        for case in Case::all().filter(|case| case.dtype == DType::F32) {
+            check_add_rms_norm(&op, case, &[5, 12_000]);
+            check_add_rms_norm(&op, case, &[1, 24_000]);
+            assert_ran(&["add_rms_norm_crews", "add_rms_norm_f32"]);
         }
     });
 }
@@ -289,7 +302,7 @@ impl Attention {
 fn paged_attention_of_each_group_and_width() {
     on_cuda(|| {
         for case in Case::all() {
-            for (query_heads, kv_heads, d) in [(6, 2, 64), (2, 2, 80), (5, 1, 8), (1, 1, 1), (2, 1, 264)] {
+            for (query_heads, kv_heads, d) in [(6, 2, 64), (2, 2, 80), (5, 1, 8), (1, 1, 1), (3, 1, 264), (2, 1, 520)] {
                 let attention = Attention { query_heads, kv_heads, d, block: 7, pages: 6 };
                 let lengths = if d > 100 { &[9][..] } else { &[42, 0, 1, 15] };
                 attention.check(case, &attention.tables(lengths), lengths);
@@ -300,11 +313,29 @@ fn paged_attention_of_each_group_and_width() {
 }
 
 #[test]
+fn paged_attention_stages_large_groups_and_heads_that_share_sectors() {
+    on_cuda(|| {
+        // The last two have more bundles than a thread block takes.
+        for (query_heads, kv_heads, d) in [(20, 2, 64), (15, 3, 38), (1, 1, 38), (9, 9, 130), (18, 1, 255)] {
+            let attention = Attention { query_heads, kv_heads, d, block: 7, pages: 20 };
+            let lengths = if d > 100 { &[19][..] } else { &[139, 0, 3] };
+            for case in Case::all().filter(|case| case.dtype != DType::F16) {
+                attention.check(case, &attention.tables(lengths), lengths);
+            }
+            assert_ran(&[if d == 64 { "attend_many_heads" } else { "attend_spread" }]);
+        }
+    });
+}
+
+#[test]
 fn paged_attention_cuts_a_few_long_sequences_into_parts() {
     on_cuda(|| {
         let (attention, lengths) =
             (Attention { query_heads: 2, kv_heads: 1, d: 16, block: 16, pages: 64 }, [1001, 2, 0]);
         Case::all().for_each(|case| attention.check(case, &attention.tables(&lengths), &lengths));
+        // Each tile of a wide head has its own maximum and total.
+        let wide = Attention { d: 520, pages: 32, ..attention };
+        Case::all().take(1).for_each(|case| wide.check(case, &wide.tables(&[70]), &[70]));
     });
 }
 

@@ -50,6 +50,20 @@ fn on_cuda(test: impl FnOnce()) {
     in_child_with(|command| _ = use_driver(command), test);
 }
 
+/// As [`on_cuda`]. The emulator then has this many multiprocessors, and a GPU has its own.
+fn with_multiprocessors(count: usize, test: impl FnOnce()) {
+    in_child_with(|command| _ = use_driver(command).env("EMULATED_CUDA_MULTIPROCESSORS", count.to_string()), test);
+}
+
+/// Asserts that the emulator has run these kernels since it was last asked, each by the start of its name.
+#[track_caller]
+fn assert_ran(kernels: &[&str]) {
+    if is_emulated() {
+        let ran: Vec<_> = cuda::take_traffic().unwrap().into_iter().map(|launch| launch.kernel).collect();
+        assert!(kernels.iter().all(|kernel| ran.iter().any(|name| name.starts_with(kernel))), "{ran:?}");
+    }
+}
+
 /// For a test of the order of work. A real driver may wait for the device when it loads a kernel, which would hide a
 /// missing dependency, so the kernels that such tests use are loaded first.
 fn with_kernels_loaded(test: impl FnOnce()) {

@@ -4,7 +4,7 @@ use opdock_host::{Argument, BoundOp, CallOptions, DType, Output};
 use opdock_tests::bind;
 
 use super::placed::{DTYPES, Placed, assert_close, widened};
-use super::{noise, on_cuda};
+use super::{assert_ran, hooks, is_emulated, noise, on_cuda, with_multiprocessors};
 
 /// Rows and widths: within a warp, over several, too long for the registers, odd, and empty.
 const SHAPES: [[usize; 2]; 12] = [
@@ -36,8 +36,10 @@ fn check(op: &BoundOp, inputs: &[Option<&Placed>], expected: &[Option<&[f64]>], 
     }
 }
 
+type Place<'a> = &'a dyn Fn(&[usize], &[f64]) -> Placed;
+
 /// Each dtype with each shape, aligned and not.
-fn each_case(mut test: impl FnMut([usize; 2], f64, &dyn Fn(&[usize], &[f64]) -> Placed)) {
+fn each_case(mut test: impl FnMut([usize; 2], f64, Place)) {
     for (dtype, tolerance) in DTYPES {
         for (shape, offset) in SHAPES.map(|shape| (shape, 0)).into_iter().chain([([5, 576], 1), ([35, 8], 3)]) {
             test(shape, tolerance, &|shape, data| Placed::new(dtype, shape, data, offset));
@@ -45,44 +47,41 @@ fn each_case(mut test: impl FnMut([usize; 2], f64, &dyn Fn(&[usize], &[f64]) -> 
     }
 }
 
+fn check_rms_norm([forward, backward]: &[BoundOp; 2], shape @ [rows, d]: [usize; 2], tolerance: f64, place: Place) {
+    let (x, grad_y) = (noise(rows * d, 1), noise(rows * d, 2));
+    let each =
+        |f: &dyn Fn(usize, usize, usize) -> f64| (0..rows * d).map(|at| f(at, at / d, at % d)).collect::<Vec<_>>();
+    let mean = |of: &[f64]| (0..rows).map(|row| of[row * d..][..d].iter().sum::<f64>() / d as f64).collect::<Vec<_>>();
+    let rstd: Vec<_> = mean(&each(&|at, _, _| x[at] * x[at])).iter().map(|mean| (mean + 1e-5).powf(-0.5)).collect();
+    let inputs = [place(&shape, &grad_y), place(&shape, &x), Placed::new(DType::F32, &[rows], &rstd, 0)];
+    let [placed_grad_y, placed_x, placed_rstd] = inputs.each_ref().map(Some);
+
+    for weight in [None, Some(noise(d, 3))] {
+        let placed = weight.as_ref().map(|weight| place(&[d], weight));
+        let w = |column: usize| weight.as_ref().map_or(1.0, |weight| weight[column]);
+        let y = each(&|at, row, column| x[at] * rstd[row] * w(column));
+        check(forward, &[placed_x, placed.as_ref()], &[Some(&y), weight.as_ref().map(|_| &rstd[..])], tolerance);
+
+        let dot = mean(&each(&|at, _, column| grad_y[at] * w(column) * x[at]));
+        let grad_x = each(&|at, row, column| rstd[row] * grad_y[at] * w(column) - x[at] * rstd[row].powi(3) * dot[row]);
+        let term = |row: usize, column| grad_y[row * d + column] * x[row * d + column] * rstd[row];
+        let grad_weight: Vec<f64> = (0..d).map(|column| (0..rows).map(|row| term(row, column)).sum()).collect();
+        let gradients = [Some(&grad_x[..]), weight.as_ref().map(|_| &grad_weight[..])];
+        // With one column, the gradient is the tiny difference of two terms.
+        let tolerance = if d == 1 { tolerance.max(1e-3) } else { tolerance };
+        check(backward, &[placed_grad_y, placed_x, placed.as_ref(), placed_rstd], &gradients, tolerance);
+    }
+}
+
+fn rms_norms() -> [BoundOp; 2] {
+    ["nn::rms_norm", "nn::rms_norm_backward"].map(|name| bind(name, []))
+}
+
 #[test]
 fn rms_norm_and_its_gradients() {
     on_cuda(|| {
-        let (forward, backward) = (bind("nn::rms_norm", []), bind("nn::rms_norm_backward", []));
-        each_case(|shape @ [rows, d], tolerance, place| {
-            let (x, grad_y) = (noise(rows * d, 1), noise(rows * d, 2));
-            let each = |f: &dyn Fn(usize, usize, usize) -> f64| {
-                (0..rows * d).map(|at| f(at, at / d, at % d)).collect::<Vec<_>>()
-            };
-            let mean =
-                |of: &[f64]| (0..rows).map(|row| of[row * d..][..d].iter().sum::<f64>() / d as f64).collect::<Vec<_>>();
-            let rstd: Vec<_> =
-                mean(&each(&|at, _, _| x[at] * x[at])).iter().map(|mean| (mean + 1e-5).powf(-0.5)).collect();
-            let inputs = [place(&shape, &grad_y), place(&shape, &x), Placed::new(DType::F32, &[rows], &rstd, 0)];
-            let [placed_grad_y, placed_x, placed_rstd] = inputs.each_ref().map(Some);
-
-            for weight in [None, Some(noise(d, 3))] {
-                let placed = weight.as_ref().map(|weight| place(&[d], weight));
-                let w = |column: usize| weight.as_ref().map_or(1.0, |weight| weight[column]);
-                let y = each(&|at, row, column| x[at] * rstd[row] * w(column));
-                check(
-                    &forward,
-                    &[placed_x, placed.as_ref()],
-                    &[Some(&y), weight.as_ref().map(|_| &rstd[..])],
-                    tolerance,
-                );
-
-                let dot = mean(&each(&|at, _, column| grad_y[at] * w(column) * x[at]));
-                let grad_x =
-                    each(&|at, row, column| rstd[row] * grad_y[at] * w(column) - x[at] * rstd[row].powi(3) * dot[row]);
-                let term = |row: usize, column| grad_y[row * d + column] * x[row * d + column] * rstd[row];
-                let grad_weight: Vec<f64> = (0..d).map(|column| (0..rows).map(|row| term(row, column)).sum()).collect();
-                let gradients = [Some(&grad_x[..]), weight.as_ref().map(|_| &grad_weight[..])];
-                // With one column, the gradient is the tiny difference of two terms.
-                let tolerance = if d == 1 { tolerance.max(1e-3) } else { tolerance };
-                check(&backward, &[placed_grad_y, placed_x, placed.as_ref(), placed_rstd], &gradients, tolerance);
-            }
-        });
+        let ops = rms_norms();
+        each_case(|shape, tolerance, place| check_rms_norm(&ops, shape, tolerance, place));
     });
 }
 
@@ -108,28 +107,84 @@ fn softmax_gradient(grad_y: Vec<f64>, y: Vec<f64>) -> Vec<f64> {
     grad_y.iter().zip(&y).map(|(grad_y, y)| y * (grad_y - dot)).collect()
 }
 
+fn check_softmax([forward, backward]: &[BoundOp; 2], shape: [usize; 3], tolerance: f64, place: Place) {
+    let count = shape.iter().product();
+    let (x, grad_y) = (noise(count, 1), noise(count, 2));
+    check(forward, &[Some(&place(&shape, &x))], &[Some(&by_lines(shape, &x, &x, softmax))], tolerance);
+    let y: Vec<_> = x.iter().map(|x| x.abs() / 64.0).collect();
+    let grad_x = by_lines(shape, &grad_y, &y, softmax_gradient);
+    check(backward, &[Some(&place(&shape, &grad_y)), Some(&place(&shape, &y))], &[Some(&grad_x)], tolerance);
+}
+
+fn softmaxes() -> [BoundOp; 2] {
+    ["nn::softmax", "nn::softmax_backward"].map(|name| bind(name, [("axis", 1.into())]))
+}
+
 #[test]
 fn softmax_and_its_gradient_along_each_axis() {
     on_cuda(|| {
-        let [forward, backward] = ["nn::softmax", "nn::softmax_backward"].map(|name| bind(name, [("axis", 1.into())]));
+        let ops = softmaxes();
         each_case(|[rows, d], tolerance, place| {
-            // Too long for shared memory: a row, columns in packs, and odd ones. And strips of whole sectors.
+            // Too long for a block: a row, columns in packs, and odd ones. And strips of whole sectors.
             let large =
                 [[1, 120_001, 1], [2, 7500, 16], [1, 1000, 259], [2, 500, 272]].into_iter().filter(|_| d == 576);
             for shape in [[rows, d, 1], [2, d.min(300), rows], [1, rows, d.min(600)]].into_iter().chain(large) {
-                let count = shape.iter().product();
-                let (x, grad_y) = (noise(count, 1), noise(count, 2));
-                check(&forward, &[Some(&place(&shape, &x))], &[Some(&by_lines(shape, &x, &x, softmax))], tolerance);
-                let y: Vec<_> = x.iter().map(|x| x.abs() / 64.0).collect();
-                let grad_x = by_lines(shape, &grad_y, &y, softmax_gradient);
-                check(
-                    &backward,
-                    &[Some(&place(&shape, &grad_y)), Some(&place(&shape, &y))],
-                    &[Some(&grad_x)],
-                    tolerance,
-                );
+                check_softmax(&ops, shape, tolerance, place);
             }
         });
+    });
+}
+
+fn placed_as(dtype: DType) -> impl Fn(&[usize], &[f64]) -> Placed {
+    move |shape, data| Placed::new(dtype, shape, data, 0)
+}
+
+/// So few multiprocessors need several rounds, and leave a crew with nothing in the last.
+#[test]
+fn crews_take_lines_in_rounds() {
+    with_multiprocessors(7, || {
+        let (dtype, tolerance) = DTYPES[0];
+        check_rms_norm(&rms_norms(), [35, 14_601], tolerance, &placed_as(dtype));
+        assert_ran(&["rms_norm_crews", "both_by_crews"]);
+        for shape in [[5, 58_201, 1], [1, 1201, 301]] {
+            check_softmax(&softmaxes(), shape, tolerance, &placed_as(dtype));
+            assert_ran(&["softmax_crews", "gradient_crews"]);
+        }
+    });
+}
+
+#[test]
+fn several_crews_add_up_the_weights_gradient() {
+    with_multiprocessors(132, || {
+        let (dtype, tolerance) = DTYPES[0];
+        check_rms_norm(&rms_norms(), [33, 14_592], tolerance, &placed_as(dtype));
+        assert_ran(&["both_by_crews", "weight_gradient"]);
+    });
+}
+
+#[test]
+fn lines_that_no_crew_can_hold_are_read_twice() {
+    with_multiprocessors(1, || {
+        for (dtype, tolerance) in [DTYPES[0], DTYPES[2]] {
+            check_rms_norm(&rms_norms(), [2, 60_001], tolerance, &placed_as(dtype));
+            assert_ran(&["input_gradient", "sum_bands"]);
+            for shape in [[1, 120_001, 1], [1, 7500, 16], [1, 2000, 67]] {
+                check_softmax(&softmaxes(), shape, tolerance, &placed_as(dtype));
+            }
+            assert_ran(&["softmax_rows", "gradient_rows", "scan_bands", "dot_bands"]);
+        }
+    });
+}
+
+#[test]
+fn so_are_lines_whose_cooperative_launch_is_refused() {
+    on_cuda(|| {
+        if is_emulated() {
+            hooks::fail_next(c"cuLaunchKernelEx", 720);
+        }
+        let (dtype, tolerance) = DTYPES[0];
+        check_softmax(&softmaxes(), [1, 60_001, 1], tolerance, &placed_as(dtype));
+        assert_ran(&["softmax_rows", "gradient_crews"]);
     });
 }
 
@@ -137,7 +192,7 @@ fn softmax_and_its_gradient_along_each_axis() {
 fn softmax_of_masked_and_broken_lines() {
     on_cuda(|| {
         let op = bind("nn::softmax", [("axis", 1.into())]);
-        for shape @ [_, n, inner] in [[5, 8, 1], [5, 40_000, 1], [5, 70, 3]] {
+        for shape @ [_, n, inner] in [[5, 8, 1], [5, 40_000, 1], [5, 58_400, 1], [5, 70, 3]] {
             let mut x = vec![f64::NEG_INFINITY; 5 * n * inner];
             for (row, last) in [-1000.0, 1000.0, f64::NEG_INFINITY, f64::INFINITY, f64::NAN].into_iter().enumerate() {
                 x[(row * n + n - 1) * inner..][..inner].fill(last);

@@ -3,7 +3,7 @@
 use opdock_host::{DType, Tensor, Value, cuda};
 use opdock_tests::in_child;
 
-use super::examples::{self, written_by};
+use super::examples::{self, scattered, written_by};
 use super::{formulas, on_gpu};
 
 const DTYPES: [DType; 2] = [DType::F32, DType::BF16];
@@ -20,6 +20,12 @@ fn sectors(tensor: &Tensor) -> usize {
 struct Ratios(Vec<(f64, String)>);
 
 impl Ratios {
+    fn print(&self) {
+        for (ratio, label) in &self.0 {
+            println!("{ratio:.2} {label}");
+        }
+    }
+
     /// The least is each input read once, and each output and mutated input written once.
     fn add(&mut self, name: &str, params: &[(&str, Value)], inputs: Vec<Tensor>) {
         self.add_with(name, params, inputs, |least| least);
@@ -46,33 +52,44 @@ fn assert_at_most(bound: f64, measure: impl Fn(&mut Ratios, DType)) {
         cuda::emulate().unwrap();
         let mut ratios = Ratios::default();
         DTYPES.into_iter().for_each(|dtype| measure(&mut ratios, dtype));
-        for (ratio, label) in &ratios.0 {
-            println!("{ratio:.2} {label}");
-        }
+        ratios.print();
         assert!(ratios.0.iter().all(|(ratio, _)| (1.0..=bound).contains(ratio)));
     });
+}
+
+fn reductions(ratios: &mut Ratios, dtype: DType, shape @ [rows, d]: [usize; 2]) {
+    let x = || floats(dtype, &shape);
+    let weight = || floats(dtype, &[d]);
+    ratios.add("nn::rms_norm", &[], vec![x(), weight()]);
+    ratios.add("nn::rms_norm_backward", &[], vec![x(), x(), weight(), floats(DType::F32, &[rows])]);
+    ratios.add("nn::softmax", &[], vec![x()]);
+    ratios.add("nn::softmax_backward", &[], vec![x(), x()]);
+    ratios.add("llm::add_rms_norm", &[], vec![x(), x(), weight()]);
 }
 
 #[test]
 fn rows_and_elements() {
     assert_at_most(1.2, |ratios, dtype| {
-        for shape @ [rows, d] in [[999, 3], [130, 40], [67, 77], [33, 1031], [17, 4096], [7, 4097]] {
+        for shape in [[999, 3], [130, 40], [67, 77], [33, 1031], [17, 4096], [7, 4097]] {
             let x = || floats(dtype, &shape);
-            let weight = || floats(dtype, &[d]);
-            ratios.add("nn::rms_norm", &[], vec![x(), weight()]);
-            ratios.add("nn::rms_norm_backward", &[], vec![x(), x(), weight(), floats(DType::F32, &[rows])]);
-            ratios.add("nn::softmax", &[], vec![x()]);
-            ratios.add("nn::softmax_backward", &[], vec![x(), x()]);
+            reductions(ratios, dtype, shape);
             ratios.add("nn::swiglu", &[], vec![x(), x()]);
             ratios.add("nn::swiglu_backward", &[], vec![x(), x(), x()]);
-            ratios.add("llm::add_rms_norm", &[], vec![x(), x(), weight()]);
             ratios.add("llm::quantize_fp8", &[], vec![x(), on_gpu(&[], &[1f32])]);
             if dtype == DType::F32 {
                 ratios.add("basic::add_one", &[], vec![x()]);
                 ratios.add("basic::axpb", &[], vec![x(), x()]);
             }
         }
-        ratios.add("nn::softmax", &[], vec![floats(dtype, &[2, 50_257])]);
+    });
+}
+
+#[test]
+fn rows_too_long_for_a_block() {
+    assert_at_most(1.2, |ratios, dtype| {
+        for shape in [[2, 50_257], [1, 128_256], [7, 32_768]] {
+            reductions(ratios, dtype, shape);
+        }
     });
 }
 
@@ -113,10 +130,13 @@ fn columns_that_fit_in_shared_memory() {
     });
 }
 
-/// Their inputs are read twice, which alone is 1.5 times forward and 1.67 times backward.
 #[test]
-fn columns_that_do_not() {
-    assert_at_most(1.75, |ratios, dtype| softmax_along_the_middle(ratios, dtype, [1, 8192, 32]));
+fn columns_too_long_for_a_block() {
+    assert_at_most(1.2, |ratios, dtype| {
+        for shape in [[1, 8192, 32], [1, 2000, 67], [1, 1201, 301]] {
+            softmax_along_the_middle(ratios, dtype, shape);
+        }
+    });
 }
 
 #[test]
@@ -134,27 +154,63 @@ fn heads() {
                 it - unread
             });
         }
-        for [group, d] in [[1, 64], [4, 80], [7, 128]] {
-            attention(ratios, dtype, group, d);
+        for [group, d] in [[1, 64], [4, 80], [7, 128], [16, 64], [4, 38], [2, 256]] {
+            attention(ratios, dtype, [2, group, d], 192);
+        }
+        // One page, wide heads, and so many pages that they are cut into parts.
+        attention(ratios, dtype, [2, 8, 64], 16);
+        attention(ratios, dtype, [1, 4, 512], 64);
+        attention(ratios, dtype, [1, 8, 64], 1024);
+    });
+}
+
+/// Three sequences of whole pages, which fill the cache.
+fn attention(ratios: &mut Ratios, dtype: DType, [kv_heads, group, d]: [usize; 3], length: usize) {
+    let pages = length / 16;
+    let cache = || floats(dtype, &[3 * pages, 16, kv_heads, d]);
+    let tables = on_gpu(&[3, pages], &(0..3 * pages as i32).rev().collect::<Vec<_>>());
+    let lengths = on_gpu(&[3], &[length as i32; 3]);
+    let inputs = vec![floats(dtype, &[3, kv_heads * group, d]), cache(), cache(), tables, lengths];
+    ratios.add("llm::paged_attention", &[("scale", 0.1.into())], inputs);
+}
+
+fn spmm(ratios: &mut Ratios, [m, k, n]: [usize; 3], in_row: usize) {
+    let indices = (m + 1 + m * in_row).div_ceil(8);
+    ratios
+        .add_with("sparse::spmm", &[], vec![scattered([m, k], in_row), floats(DType::F32, &[k, n])], |it| it + indices);
+}
+
+#[test]
+fn sparse_products_whose_b_is_kept_in_shared_memory() {
+    assert_at_most(1.2, |ratios, dtype| {
+        if dtype == DType::F32 {
+            spmm(ratios, [256, 256, 256], 16);
+            spmm(ratios, [2048, 2048, 1], 16);
+            spmm(ratios, [3001, 301, 7], 5);
         }
     });
 }
 
-fn attention(ratios: &mut Ratios, dtype: DType, group: usize, d: usize) {
-    let cache = || floats(dtype, &[36, 16, 2, d]);
-    let tables = on_gpu(&[3, 12], &(0..36).collect::<Vec<i32>>());
-    let inputs = vec![floats(dtype, &[3, 2 * group, d]), cache(), cache(), tables, on_gpu(&[3], &[192; 3])];
-    ratios.add("llm::paged_attention", &[("scale", 0.1.into())], inputs);
-}
-
-/// `docs/performance.md` says why each of these misses the bound.
+/// `docs/performance.md` says why each of these misses the bound, and has these figures.
 #[test]
 fn known_misses() {
-    assert_at_most(3.0, |ratios, dtype| {
-        ratios.add("nn::softmax", &[], vec![floats(dtype, &[1, 128_256])]);
-        ratios.add("nn::rms_norm", &[], vec![floats(dtype, &[7, 32_768]), floats(dtype, &[32_768])]);
-        softmax_along_the_middle(ratios, dtype, [1, 2000, 67]);
-        attention(ratios, dtype, 16, 64);
-        attention(ratios, dtype, 4, 38);
+    in_child(|| {
+        cuda::emulate().unwrap();
+        let mut ratios = Ratios::default();
+        softmax_along_the_middle(&mut ratios, DType::F32, [1, 500_000, 1]);
+        attention(&mut ratios, DType::F32, [1, 71, 64], 192);
+        attention(&mut ratios, DType::BF16, [2, 16, 38], 16);
+        attention(&mut ratios, DType::BF16, [1, 4, 576], 64);
+        spmm(&mut ratios, [3001, 301, 77], 5);
+        spmm(&mut ratios, [256, 256, 256], 64);
+        spmm(&mut ratios, [2048, 2048, 64], 16);
+        for op in ["toolkits::row_sums", "toolkits::log_sum_exp"] {
+            for shape in [[33, 1031], [999, 3]] {
+                ratios.add(op, &[], vec![floats(DType::F32, &shape)]);
+            }
+        }
+        ratios.print();
+        let published = [1.48, 1.66, 1.73, 1.61, 11.52, 1.39, 2.41, 8.40, 1.07, 4.50, 1.22, 4.50];
+        assert!(ratios.0.iter().zip(published).all(|((ratio, _), figure)| (ratio - figure).abs() < 0.01));
     });
 }

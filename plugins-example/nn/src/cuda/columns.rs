@@ -1,7 +1,9 @@
 //! The grids of `column.cuh`, for lines along the middle axis of `[outer, length, inner]`.
 
+use opdock_sdk::bytemuck::NoUninit;
 use opdock_sdk::prelude::*;
 
+use super::crews::{self, Crews, Work};
 use super::sizes::{PACK_BYTES, SECTOR_BYTES, fits, room};
 
 const THREADS: usize = 256;
@@ -39,15 +41,65 @@ impl Tile {
             let slabs = (THREADS / inner).min(MODEST_BYTES / of_slabs(1)).clamp(1, outer);
             return Some(tile(inner, slabs, of_slabs(slabs)));
         }
-        // A strip that starts within a sector wastes one in each row, so it must be wider.
+        // A strip that starts within a sector wastes one in each row, so it must be wider. Narrow slabs are left whole.
         let is_ragged = !(inner * size_of::<T>()).is_multiple_of(SECTOR_BYTES);
-        let (widths, enough) = if is_ragged { ([512, 384, 256, 192, 128], 192) } else { ([512, 256, 128, 64, 32], 32) };
+        if is_ragged && inner <= THREADS {
+            return None;
+        }
+        let (widths, enough): (&[usize], _) =
+            if is_ragged { (&[512, 384, 256, 192], 192) } else { (&[512, 256, 128, 64, 32], 32) };
         let padding = if is_ragged { PACK_BYTES } else { 0 };
         let of_strip = |row_bytes: usize| tensors * room::<u8>(length * (row_bytes + padding));
         let serves = |&row_bytes: &usize| {
             of_strip(row_bytes) <= MODEST_BYTES || (row_bytes <= enough && fits(of_strip(row_bytes)))
         };
-        widths.into_iter().find(serves).map(|row_bytes| tile(row_bytes / size_of::<T>(), 1, of_strip(row_bytes)))
+        widths.iter().copied().find(serves).map(|row_bytes| tile(row_bytes / size_of::<T>(), 1, of_strip(row_bytes)))
+    }
+}
+
+/// As in `column_piece.cuh`.
+#[derive(Clone, Copy, NoUninit)]
+#[bytemuck(crate = "opdock_sdk::bytemuck")]
+#[repr(C)]
+pub struct Strips {
+    shape: [usize; 3],
+    width: usize,
+    height: usize,
+}
+
+impl Strips {
+    /// A waste of up to this many hundredths is no reason for a narrower strip, which suits the memory less.
+    const BEARABLE_WASTE: usize = 8;
+
+    /// None if not even crews can hold lines of this many tensors.
+    pub fn for_crews<T>(cx: &CudaContext, shape: [usize; 3], tensors: usize) -> Option<(Self, Crews)> {
+        let [outer, length, inner] = shape;
+        let size = size_of::<T>();
+        // From a thread for each column, or the whole slab, down to one sector.
+        let narrower = |width: &usize| Some(width.next_power_of_two() / 2).filter(|width| width * size >= SECTOR_BYTES);
+        let choices = std::iter::successors(Some(inner.min(crews::THREADS)), narrower).filter_map(|width| {
+            let is_ragged = width < inner && !(inner * size).is_multiple_of(SECTOR_BYTES);
+            let lines = width.next_power_of_two();
+            let work = Work {
+                length,
+                cut: 1,
+                tile_bytes: length * width * size,
+                most_crews: outer * inner.div_ceil(width),
+                // Each block reads a float of each other one for each line, which must stay small beside its piece.
+                most_blocks_each: (length * size / 100).isqrt(),
+                threads: [lines, crews::THREADS / lines],
+                lines,
+            };
+            let row_bytes = width * size + if is_ragged { PACK_BYTES } else { 0 };
+            let crews = Crews::fitting(cx, work, |height| 2 * tensors * room::<u8>(height * row_bytes))?;
+            let on_posts = 100 * length.div_ceil(crews.piece) * size_of::<f32>() / (crews.piece * size);
+            let on_edges = if is_ragged { 100 * SECTOR_BYTES / (width * size) } else { 0 };
+            Some((on_posts + on_edges, Self { shape, width, height: crews.piece }, crews))
+        });
+        // Reading the lines twice wastes a half.
+        let (_, strips, crews) =
+            choices.filter(|(waste, ..)| *waste < 50).min_by_key(|(waste, ..)| Self::BEARABLE_WASTE.max(*waste))?;
+        Some((strips, crews))
     }
 }
 

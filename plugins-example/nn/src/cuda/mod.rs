@@ -1,6 +1,7 @@
 //! The grids that the headers in `cuda/` are written for.
 
 pub mod columns;
+pub mod crews;
 pub mod rows;
 mod sizes;
 

@@ -14,9 +14,15 @@ pub fn room<T>(elements: usize) -> usize {
     (packs::<T>(elements) + 1) * PACK_BYTES
 }
 
-/// Whether a block can have this much shared memory. Every device gives 48 KiB, so small launches ask nothing.
-pub fn fits(cx: &CudaContext, shared_bytes: usize) -> bool {
+/// What every device gives a block.
+const USUAL_SHARED_BYTES: usize = 48 << 10;
+
+pub fn most_shared_bytes(cx: &CudaContext) -> usize {
     const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
-    shared_bytes <= 48 << 10
-        || cx.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN).is_ok_and(|most| shared_bytes <= most as usize)
+    cx.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN).map_or(USUAL_SHARED_BYTES, |most| most as usize)
+}
+
+/// Whether a block can have this much shared memory. Small launches ask the driver nothing.
+pub fn fits(cx: &CudaContext, shared_bytes: usize) -> bool {
+    shared_bytes <= USUAL_SHARED_BYTES || shared_bytes <= most_shared_bytes(cx)
 }
