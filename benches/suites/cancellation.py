@@ -62,6 +62,18 @@ def nn_calls(nn: Any) -> Calls:
     }
 
 
+def formula_calls(formulas: Any) -> Calls:
+    x, row = floats(4096, 4096), floats(4096)
+    return {
+        "gelu": partial(formulas.gelu, x),
+        "gelu_double_backward": partial(formulas.gelu_double_backward, x, x, x),
+        "lerp_backward": partial(formulas.lerp_backward, x, x, row, row[:, None]),
+        "softmax of one row": partial(formulas.softmax, x.reshape(-1)),
+        "layer_norm_backward": partial(formulas.layer_norm_backward, x, x, row, row),
+        "layer_norm_double_backward": partial(formulas.layer_norm_double_backward, x, x, row, row, x, row, row),
+    }
+
+
 def llm_calls(llm: Any) -> Calls:
     x, tokens = floats(4096, 4096), np.arange(4096)
     q, k = floats(4096, 32, 128), floats(4096, 8, 128)
@@ -117,7 +129,14 @@ def longest_delay(call: Callable[[], object]) -> float:
 
 
 def run() -> Iterator[Result]:
-    plugins = {"basic": basic_calls, "nn": nn_calls, "llm": llm_calls, "sparse": sparse_calls, "vision": vision_calls}
+    plugins = {
+        "basic": basic_calls,
+        "formulas": formula_calls,
+        "nn": nn_calls,
+        "llm": llm_calls,
+        "sparse": sparse_calls,
+        "vision": vision_calls,
+    }
     for name, calls_of in plugins.items():
         calls = calls_of(opdock.load(build(f"plugins-example/{name}")))
         delays = {work: longest_delay(call) for work, call in calls.items()}

@@ -30,12 +30,12 @@ def run() -> Iterator[Result]:
     for shape in [(64, 1001), (64, 4097), (8, 50_257)]:
         yield from both_ways(formulas, "softmax", shape, "bf16")
     yield from both_ways(formulas, "layer_norm", (64, 8192), "f32")
-    yield from both_ways(formulas, "layer_norm", (1024, 257), "f32")
+    yield from both_ways(formulas, "layer_norm", (128, 1001), "bf16")
 
-    # The worst cases: a row that is too long for shared memory, short odd rows, and few odd rows with a weight.
+    # The worst cases: a row that is too long for shared memory, and short odd rows.
     yield from both_ways(formulas, "softmax", (2, 128_256), "bf16")
     yield from both_ways(formulas, "softmax", (256, 77), "bf16")
-    yield from both_ways(formulas, "layer_norm", (64, 1001), "bf16")
+    yield from both_ways(formulas, "layer_norm", (256, 77), "bf16")
 
 
 def both_ways(formulas: Any, name: str, shape: tuple[int, int], dtype: str) -> Iterator[Result]:

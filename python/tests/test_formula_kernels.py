@@ -8,7 +8,7 @@ import opdock
 import opdock.torch
 
 REFERENCES = {
-    "gelu": lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)),
+    "gelu": functional.gelu,
     "swiglu": lambda gate, up: functional.silu(gate) * up,
     "lerp": lambda a, b, t: a + t * (b - a),
     "softmax": lambda x: x.softmax(-1),

@@ -7,7 +7,7 @@ use super::text::{Kind, Register, Text, compute, emit};
 pub struct Columns {
     layout: Layout,
     /// That of its first element. It is negative before the start of a shifted row.
-    first: Register,
+    pub first: Register,
     width: Register,
     /// The row exists.
     pub is_active: Register,

@@ -36,6 +36,7 @@ pub fn write(program: &Program, layout: Layout, name: String, passes: Range<usiz
         values: vec![Vec::new(); program.nodes.len()],
         is_stashed: vec![false; program.nodes.len()],
         sums: Vec::new(),
+        shift: None,
     };
     writer.body(passes.clone());
 
@@ -63,6 +64,8 @@ struct Writer<'a> {
     is_stashed: Vec<bool>,
     /// The position and the registers of each sum over rows that is not in the stash.
     sums: Vec<(usize, Vec<Register>)>,
+    /// That of the row that is being written.
+    shift: Option<Register>,
 }
 
 impl Writer<'_> {
@@ -88,11 +91,21 @@ impl Writer<'_> {
             sums.iter().for_each(|&output| writer.clear_sum(output, columns));
         });
 
+        let passes_columns_on = layout.storage == Storage::Shared && layout.shifted_by.is_some();
+        if passes_columns_on {
+            emit!(self.text, "bar.sync 0");
+        }
+
         // All teams take equally many turns, so that a warp never diverges.
         let row = compute!(self.text, Kind::B64, "mov.u64", "{}", place.part);
         self.repeat(Word::Turns, |writer| {
             let turn = place.turn(&mut writer.text, row);
-            let columns = Columns::new(&mut writer.text, layout, place.first_column, width, turn.is_active);
+            writer.shift = place.shift(&mut writer.text, &turn);
+            let first_column = match writer.shift {
+                Some(shift) => compute!(writer.text, Kind::B64, "sub.s64", "{}, {shift}", place.first_column),
+                None => place.first_column,
+            };
+            let columns = Columns::new(&mut writer.text, layout, first_column, width, turn.is_active);
             if layout.storage != Storage::Shared {
                 // All loads are under way before the first barrier.
                 for &(id, position) in &streamed {
@@ -100,8 +113,8 @@ impl Writer<'_> {
                 }
             }
             passes.for_each(|pass| writer.pass(pass, &turn, &columns));
-            if has_barriers {
-                // The next row must not overwrite a share that a slow warp has yet to read.
+            if has_barriers || passes_columns_on {
+                // The next row must not touch shared memory that a slow warp has yet to use.
                 emit!(writer.text, "bar.sync 0");
             }
             let parts = writer.text.word(Word::Parts);
@@ -128,7 +141,7 @@ impl Writer<'_> {
         if self.layout.storage != Storage::Shared {
             return body(self, first);
         }
-        let column = compute!(self.text, Kind::B64, "mov.u64", "{}", self.place.first_column);
+        let column = compute!(self.text, Kind::B64, "mov.u64", "{}", first.first);
         self.repeat(Word::Segments, |writer| {
             let columns = first.moved_to(&mut writer.text, column);
             body(writer, &columns);
@@ -237,7 +250,7 @@ impl Writer<'_> {
     }
 
     fn stashed_row(&mut self, position: usize) -> Option<Row> {
-        self.stash.find(position).map(|array| self.place.stashed_row(&mut self.text, array))
+        self.stash.find(position).map(|array| self.place.stashed_row(&mut self.text, array, self.shift))
     }
 
     fn load(&mut self, id: Id, position: usize, indices: &[Register], columns: &Columns) -> Vec<Register> {

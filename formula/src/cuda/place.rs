@@ -19,8 +19,6 @@ pub struct Place {
     pub part: Register,
     pub segment: Register,
     pub first_column: Register,
-    /// How many columns before the start of its rows the team's first pack starts.
-    shift: Register,
     group: Register,
     /// Its group's index along each outer axis.
     pub outer: Vec<Register>,
@@ -51,17 +49,7 @@ impl Place {
         let in_segment = compute!(text, Kind::B64, "mul.lo.u64", "{lane}, {}", layout.pack);
         let first_column = compute!(text, Kind::B64, "mad.lo.u64", "{segment}, {}, {in_segment}", layout.span());
         let outer = indices(text, group, 0..layout.outer_rank);
-        let mut place =
-            Self { layout, lane, is_first_lane, is_live, part, segment, first_column, shift: zero, group, outer };
-
-        if let Some(position) = layout.shifted_by {
-            let first_turn = place.turn(text, part);
-            let Row { address, size, .. } = place.row(text, position, &first_turn.indices);
-            let bytes = compute!(text, Kind::B64, "and.b64", "{address}, {}", SECTOR_BYTES - 1);
-            place.shift = compute!(text, Kind::B64, "shr.u64", "{bytes}, {}", size.ilog2());
-            place.first_column = compute!(text, Kind::B64, "sub.s64", "{first_column}, {}", place.shift);
-        }
-        place
+        Self { layout, lane, is_first_lane, is_live, part, segment, first_column, group, outer }
     }
 
     pub fn turn(&self, text: &mut Text, row: Register) -> Turn {
@@ -72,6 +60,13 @@ impl Place {
         let number = compute!(text, Kind::B64, "mad.lo.u64", "{}, {rows}, {row}", self.group);
         let indices = [self.outer.clone(), indices(text, row, outer_rank..outer_rank + inner_rank)].concat();
         Turn { is_active, number, indices }
+    }
+
+    /// How many columns before the start of this row the team's first pack starts.
+    pub fn shift(&self, text: &mut Text, turn: &Turn) -> Option<Register> {
+        let Row { address, size, .. } = self.row(text, self.layout.shifted_by?, &turn.indices);
+        let bytes = compute!(text, Kind::B64, "and.b64", "{address}, {}", SECTOR_BYTES - 1);
+        Some(compute!(text, Kind::B64, "shr.u64", "{bytes}, {}", size.ilog2()))
     }
 
     /// An argument's row, from its index along the first few axes.
@@ -97,12 +92,14 @@ impl Place {
         Row { space: Space::Global, address, step: None, size: text.float_size() }
     }
 
-    /// It is shifted as the team's rows are, so that its packs are aligned too.
-    pub fn stashed_row(&self, text: &mut Text, Array { before, size, .. }: Array) -> Row {
+    /// Where rows are moved in packs, it has their `shift`, so that its packs are aligned too.
+    pub fn stashed_row(&self, text: &mut Text, Array { before, size, .. }: Array, shift: Option<Register>) -> Row {
         let stash = text.special("stash");
         let columns = text.word(Word::StashColumns);
-        let start = compute!(text, Kind::B64, "mad.lo.u64", "{columns}, {before}, {stash}");
-        let address = compute!(text, Kind::B64, "mad.lo.u64", "{}, {size}, {start}", self.shift);
+        let mut address = compute!(text, Kind::B64, "mad.lo.u64", "{columns}, {before}, {stash}");
+        if let Some(shift) = shift.filter(|_| self.layout.pack > 1) {
+            address = compute!(text, Kind::B64, "mad.lo.u64", "{shift}, {size}, {address}");
+        }
         Row { space: Space::Shared, address, step: None, size }
     }
 }

@@ -46,7 +46,7 @@ pub struct Layout {
     pub pack: usize,
     /// A pack may hang over an end of its row.
     pub is_ragged: bool,
-    /// The rows of this argument start anywhere, so a team's first pack starts at the sector before its first row.
+    /// The rows of this argument start anywhere, so a team's first pack starts at the sector before.
     pub shifted_by: Option<usize>,
     /// A sum over rows is left in scratch memory, since a group has several parts.
     pub has_parts: bool,
@@ -98,19 +98,25 @@ impl Plan {
         };
         let stash_columns = reach.next_multiple_of(PACK_BYTES);
         let stash_bytes = || stash_columns.saturating_mul(Stash::new(program, sweep.variant, size).column_bytes());
-        let (storage, team, packs) = if packs_in_row.div_ceil(team) * pack <= most_elements {
-            (Storage::Registers, team, packs_in_row.div_ceil(team))
-        } else if program.passes > 1 && fits_in_shared_memory(cx, program, stash_bytes()) {
-            (Storage::Shared, LARGEST_TEAM, (most_elements / 2).max(USUAL_ELEMENTS) / pack)
-        } else {
-            (Storage::Split, LARGEST_TEAM / 2, USUAL_ELEMENTS / pack)
+        let packs = packs_in_row.div_ceil(team);
+        let fits_in_registers = packs * pack <= most_elements;
+        // As the shift changes, a column passes from thread to thread, and its weight and its sum must follow.
+        let is_held = |&position: &usize| sweep.variant.steady.has(position) || sweep.variant.summed.has(position);
+        let moves_held_values = shifted_by.is_some() && wide.iter().any(is_held);
+        let wants_stash = if fits_in_registers { moves_held_values } else { program.passes > 1 };
+        let has_stash = wants_stash && fits_in_shared_memory(cx, program, stash_bytes());
+        let (storage, team, packs) = match (has_stash, fits_in_registers) {
+            (false, true) => (Storage::Registers, team, packs),
+            // A stash is one team's, so that must have its block to itself.
+            (true, true) => {
+                (Storage::Shared, team.max(2 * WARP), packs_in_row.div_ceil(team.max(2 * WARP)).min(USUAL_ELEMENTS))
+            }
+            (true, false) => (Storage::Shared, LARGEST_TEAM, (most_elements / 2).max(USUAL_ELEMENTS) / pack),
+            (false, false) => (Storage::Split, LARGEST_TEAM / 2, USUAL_ELEMENTS / pack),
         };
+        let shifted_by = shifted_by.filter(|_| has_stash || !wide.iter().any(is_held));
 
-        let mut parts = parts(sweep, &wide, size);
-        if shifted_by.is_some() && (SECTOR_BYTES / size..sweep.rows()).contains(&parts) {
-            // Then all the rows of a part start equally far into a sector.
-            parts -= parts % (SECTOR_BYTES / size);
-        }
+        let parts = parts(sweep, &wide, size);
         let layout = Layout {
             variant: sweep.variant,
             dtype: call.dtype,
@@ -179,17 +185,18 @@ fn packing(call: &Call, sweep: &Sweep, wide: &[usize]) -> (usize, Option<usize>)
         return (pack, None);
     }
 
-    // Shifted packs are aligned only if a team has one row, which starts equally far into a sector in every tensor.
+    let is_streamed = |&position: &usize| !steady.has(position) && !summed.has(position);
+    // Shifted packs are aligned only if a row starts equally far into a sector in every tensor.
     let lies_like_first = |&position: &usize| {
-        !steady.has(position)
+        is_streamed(&position)
             && address(position) % SECTOR_BYTES == address(wide[0]) % SECTOR_BYTES
             && strides(position).eq(strides(wide[0]))
     };
     // Each element of a pack that hangs over an end is a request of its own, which only a long row makes up for.
     let is_long = sweep.width() >= 32 * pack * pack;
-    if is_long && summed.is_empty() && wide.iter().all(lies_like_first) {
+    if is_long && wide.iter().all(lies_like_first) {
         return (pack, Some(wide[0]));
     }
-    let streamed = wide.iter().copied().find(|&position| !steady.has(position) && !summed.has(position));
+    let streamed = wide.iter().copied().find(is_streamed);
     (1, streamed.filter(|_| sweep.width() > WARP))
 }

@@ -1,6 +1,7 @@
-//! What a team keeps in shared memory, where its row is too long for its registers.
+//! What a team keeps in shared memory, where its registers will not do.
 //!
-//! Each array has a value for each column. A thread reads only the columns that it wrote, so no barrier guards them.
+//! Each array has a value for each column. Within a row, a thread reads only the columns that it wrote. So they need barriers
+//! only between rows, and only if those are shifted.
 
 use crate::graph::needed;
 use crate::program::{Program, Variant};

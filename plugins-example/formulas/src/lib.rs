@@ -46,16 +46,12 @@ fn softmax() -> CustomOp {
 }
 
 params! {
-    struct Norm {
-        /// Added to the variance, so that a constant row stays finite.
-        #[range(0.0..)]
-        eps: f64 = 1e-5,
-    }
+    struct Norm { #[range(0.0..)] eps: f64 = 1e-5 }
 }
 
 fn layer_norm() -> CustomOp {
     CustomOp::new("layer_norm")
-        .description("Gives each row a mean of 0 and a variance of 1, then a weight and a bias for each column.")
+        .description("Centers each row, divides it by `sqrt(variance + eps)`, and applies `weight` and `bias`.")
         .input(Arg::new("x").shape("[..., d]"))
         .input(Arg::new("weight").shape("[d]"))
         .input(Arg::new("bias").shape("[d]"))

@@ -79,7 +79,7 @@ pub fn inputs(op: &str, dtype: DType, shape @ [_, width]: [usize; 2]) -> Vec<Ten
 }
 
 #[test]
-fn long_rows_give_the_results_of_the_cpu_and_spill_no_register() {
+fn long_and_odd_rows_give_the_results_of_the_cpu_and_spill_no_register() {
     const REGISTERS: &str = "entry formula(";
     const SHARED: &str = "stash[]";
     const SPLIT: &str = "formula_pass_1";
@@ -90,8 +90,10 @@ fn long_rows_give_the_results_of_the_cpu_and_spill_no_register() {
         ("softmax_backward", DType::BF16, [3, 8200], SHARED),
         ("swiglu_backward", DType::F16, [1, 3001], REGISTERS),
         ("layer_norm", DType::F32, [2, 8192], REGISTERS),
+        ("layer_norm", DType::F32, [18, 77], SHARED),
         ("layer_norm", DType::F16, [18, 8201], SHARED),
         ("layer_norm_backward", DType::F32, [2, 4096], REGISTERS),
+        ("layer_norm_backward", DType::F16, [130, 1001], SHARED),
         ("layer_norm_backward", DType::BF16, [3, 8192], SHARED),
         ("layer_norm_backward", DType::F32, [65, 4104], SHARED),
         ("layer_norm_backward", DType::F64, [64, 6001], SPLIT),

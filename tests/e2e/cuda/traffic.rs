@@ -108,7 +108,7 @@ fn kernels_from_formulas() {
             }
         }
         add("softmax", [2, 50_257]);
-        for shape in [[130, 512], [5, 8192]] {
+        for shape in [[130, 512], [33, 1031], [7, 4097], [5, 8192]] {
             add("layer_norm", shape);
             add("layer_norm_backward", shape);
         }
