@@ -80,7 +80,9 @@ impl Totals {
                 self.add(b, -fit(b, g * y) / b);
             }
             (Op::Pow, &[base, exponent]) => {
-                self.add(base, fit(base, exponent.eq(0.0).select(0.0, g * exponent * base.pow(exponent - 1.0))));
+                // With an exponent of 0 it is 0. Selecting that only in place of a NaN keeps the second derivative right.
+                let share = g * exponent * base.pow(exponent - 1.0);
+                self.add(base, fit(base, (exponent.eq(0.0) & share.ne(share)).select(0.0, share)));
                 let is_flat = base.eq(0.0) & exponent.ge(0.0);
                 self.add(exponent, fit(exponent, g * is_flat.select(0.0, y * base.log())));
             }

@@ -10,7 +10,7 @@ use opdock_tests::{assert_error, call, tensor, vector};
 use super::numbers;
 
 opdock_sdk::plugin!(name = "declared", export = false);
-opdock_sdk::register!(moments, outer, largest, centered, log_sum_exp);
+opdock_sdk::register!(moments, outer, largest, centered, log_sum_exp, power);
 
 params! {
     struct Switch { centers: bool = false }
@@ -50,6 +50,11 @@ fn log_sum_exp() -> CustomOp {
     op.formula(FLOATS, |x: Expr| (x - x.amax()).exp().sum().log() + x.amax())
 }
 
+fn power() -> CustomOp {
+    let op = CustomOp::new("power").input(Arg::new("base")).input(Arg::new("exponent").like("base"));
+    op.output(Arg::new("y")).formula(FLOATS, |base: Expr, exponent: Expr| base.pow(exponent))
+}
+
 fn bind(name: &str) -> BoundOp {
     Host::new().link(PLUGIN).unwrap().op(name).unwrap().bind([]).unwrap()
 }
@@ -81,6 +86,21 @@ fn rows_of_nothing_have_a_sum_and_no_maximum() {
     let outputs = bind("moments").call(&[empty.input(), vector(&[1.0, 1.0f64]).input()]).unwrap().into_vec();
     assert_eq!(format!("{:?}", outputs.iter().map(numbers).collect::<Vec<_>>()), "[[NaN, NaN], [0.0, 0.0]]");
     assert_error(bind("largest").call(&[empty.input(), empty.input()]), ErrorKind::WrongValue, &["no maximum"]);
+}
+
+#[test]
+fn an_exponent_of_zero_gives_no_slope_but_a_mixed_derivative() {
+    let base = vector(&[4.0, 0.0f64]);
+    let [zeros, ones] = [0.0, 1.0f64].map(|value| vector(&[value; 2]));
+    let inputs = [&ones, &base, &zeros, &ones, &zeros].map(|tensor| tensor.input());
+    let output = |name, inputs, count, wanted| {
+        let mut requests: Vec<_> =
+            (0..count).map(|at| if at == wanted { Output::Allocate } else { Output::Skip }).collect();
+        numbers(&bind(name).call_with(inputs, &mut requests, &CallOptions::new()).unwrap().into_vec()[0])
+    };
+    assert_eq!(output("power_backward", &inputs[..3], 2, 0), [0.0, 0.0]);
+    // The derivative of `e * b^(e - 1)` by `e` is `1 / b` there.
+    assert_eq!(output("power_double_backward", &inputs, 3, 2)[0], 0.25);
 }
 
 #[test]
