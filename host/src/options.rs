@@ -65,6 +65,15 @@ impl<'a> CallOptions<'a> {
         self.cancellation.map_or(Ok(()), Cancellation::check)
     }
 
+    /// Runs `task`, which must not unwind, once for each index below `count`.
+    pub(crate) fn parallel_for(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        let Some(executor) = self.executor else { return threads::parallel_for(count, task) };
+        // Memory safety rests on each index running once, so we hand them out, whatever the executor does.
+        let tasks = threads::Tasks::new(count, task);
+        executor.run(count, &|| _ = tasks.run_one());
+        while tasks.run_one() {}
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         self.executor.map_or_else(threads::num_threads, |executor| executor.thread_count().max(1))
     }

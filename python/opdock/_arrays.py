@@ -78,7 +78,8 @@ def _quantized_parts(value: Quantized, is_written: bool) -> Parts:
         raise TypeError(f"its zero point must be an integer, got {zero_point!r}")
     if abs(operator.index(zero_point)) >= 2**31:
         raise ValueError(f"its zero point {zero_point} is out of range")
-    return replace(parts, quantization=(scale, zero_point))
+    parts.quantization = scale, zero_point
+    return parts
 
 
 def _array_parts(value: Any, is_written: bool) -> Parts:
@@ -96,6 +97,10 @@ def _array_parts(value: Any, is_written: bool) -> Parts:
     return Parts(array.astype(array.dtype.newbyteorder("="), order="C"), copy=(array.nbytes, reason))
 
 
+def _is_packed(array: Any) -> bool:
+    return type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
 def _scipy_parts(matrix: Any, is_written: bool) -> Parts:
     if matrix.ndim != 2:
         raise ValueError(f"a sparse tensor has rank 2, got shape {matrix.shape}")
@@ -107,16 +112,19 @@ def _scipy_parts(matrix: Any, is_written: bool) -> Parts:
         return replace(_scipy_parts(csr, is_written), copy=(size, f"its format is {matrix.format}, not csr or coo"))
     is_csr = matrix.format == "csr"
     indices = (matrix.indptr, matrix.indices) if is_csr else (matrix.row, matrix.col)
-    rows, columns = (np.require(part, np.result_type(*indices), ["C", "A", "E"]) for part in indices)
-    values = _array_parts(matrix.data, is_written).values
-    if not is_written:
-        values = np.require(values, requirements=["C", "A"])
-    pairs = zip([rows, columns, values], [*indices, matrix.data], strict=True)
-    copied = sum(ours.nbytes for ours, theirs in pairs if not np.may_share_memory(ours, theirs))
+    (rows, columns), values, copy = indices, matrix.data, None
+    if not (_is_packed(rows) and _is_packed(columns) and _is_packed(values) and rows.dtype == columns.dtype):
+        rows, columns = (np.require(part, np.result_type(*indices), ["C", "A", "E"]) for part in indices)
+        values = _array_parts(values, is_written).values
+        if not is_written:
+            values = np.require(values, requirements=["C", "A"])
+        pairs = zip([rows, columns, values], [*indices, matrix.data], strict=True)
+        copied = sum(ours.nbytes for ours, theirs in pairs if not np.may_share_memory(ours, theirs))
+        copy = copied, "its arrays are not contiguous, aligned and in the machine's byte order, with one index type"
     if is_csr:
         # SciPy allows spare room after the last entry.
-        columns, values = columns[: matrix.nnz], values[: matrix.nnz]
-    copy = copied, "its arrays are not contiguous, aligned and in the machine's byte order, with one index type"
+        count = matrix.nnz
+        columns, values = columns[:count], values[:count]
     return Parts(values, (matrix.format, matrix.shape, rows, columns), origin=matrix, copy=copy)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True)
+# A frozen one takes several times as long to make.
+@dataclass(slots=True)
 class Parts:
     """A tensor as plain NumPy arrays, plain torch tensors or DLPack capsules."""
 

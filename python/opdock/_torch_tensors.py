@@ -28,6 +28,8 @@ to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
 from_dlpack = torch.utils.dlpack.from_dlpack
 exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 library_path = torch._C.__file__
+# Add a version after comparing its `variable.h` with `adapters/libtorch/src/shim/autograd.rs`.
+has_known_internals = torch.__version__.startswith(("2.16.",))
 # This module is imported by the first call, whose modes must not see the tensor.
 with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
     a_tensor = torch.Tensor()
@@ -77,7 +79,7 @@ def take_apart(tensor: torch.Tensor, is_written: bool) -> Parts:
             f"a {kind.__name__} has no memory of its own; "
             "use `opdock.torch.register` and call the op through `torch.ops`"
         )
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"expected a tensor on cpu or cuda, got {tensor.device}")
     if tensor.is_nested:
         raise TypeError("expected a dense or sparse tensor, got a nested one")
@@ -86,7 +88,7 @@ def take_apart(tensor: torch.Tensor, is_written: bool) -> Parts:
     if tensor.is_quantized:
         return _quantized_parts(tensor)
     if tensor.layout != torch.strided:
-        return _sparse_parts(tensor.detach(), is_written)
+        return _sparse_parts(tensor.detach() if tensor.requires_grad else tensor, is_written)
     plain = _checked(tensor)
     if not (plain.is_neg() or plain.is_conj()):
         return Parts(plain)
@@ -123,10 +125,11 @@ def _sparse_parts(tensor: torch.Tensor, is_written: bool) -> Parts:
     copies = []
 
     def packed(part: torch.Tensor) -> torch.Tensor:
-        result = _checked(part).resolve_neg().resolve_conj().contiguous()
-        if result.data_ptr() != part.data_ptr():
-            copies.append(result.nbytes)
-        return result
+        plain = _checked(part)
+        if plain.is_contiguous() and not (plain.is_neg() or plain.is_conj()):
+            return plain
+        copies.append(plain.nbytes)
+        return plain.resolve_neg().resolve_conj().contiguous()
 
     structure = format, tuple(tensor.shape), packed(rows), packed(columns)
     values = values if is_written else packed(values)

@@ -138,7 +138,7 @@ def test_the_switch_turns_the_shortcut_off(nn, without_fast_paths):
             nn.swiglu(x, memoryview(x_array))
         return len(asked)
 
-    x, x_array = torch.ones(3), np.ones(3, np.float32)
+    x, x_array = torch.ones(3, requires_grad=True).requires_grad_(False), np.ones(3, np.float32)
     nn.softmax(x)
     assert without_fast_paths(questions) < questions()
 

@@ -71,7 +71,8 @@ def test_a_later_argument_may_make_an_earlier_one_unreadable(basic, refused):
 
 
 def test_a_torch_function_mode_may_move_an_argument(basic):
-    x, z = torch.ones(300), torch.zeros(300)
+    """The mode sees the question whether `z` requires a gradient, which is asked of a tensor that autograd knows."""
+    x, z = torch.ones(300), torch.zeros(300, requires_grad=True).requires_grad_(False)
     basic.axpb(x, z)
 
     class Moves(torch.overrides.TorchFunctionMode):

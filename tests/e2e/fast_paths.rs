@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use opdock_host::{
     Access, Argument, BoundOp, CallOptions, DType, Describe, Device, Input, InputMut, Output, Outputs, Prepared,
-    Tensor, TensorView, set_fast_paths,
+    Tensor, TensorSpec, TensorView, set_fast_paths,
 };
 use opdock_tests::{bind, in_child, seeded};
 use proptest::prelude::*;
@@ -190,5 +190,44 @@ fn turning_them_off_changes_no_result_and_no_error() {
         };
         TestRunner::new(seeded(700)).run(&case(), compare).unwrap();
         assert!(results.get() > 1500 && errors.get() > 1500, "{results:?} results and {errors:?} errors");
+    });
+}
+
+/// Small sizes are often equal by chance, so an outline is first made from a call that shows more equalities than it needs.
+#[test]
+fn a_plan_from_an_outline_is_the_one_that_would_be_made_afresh() {
+    in_child(|| {
+        // Each op with the ranks of its inputs, and of the output that may be given.
+        let ops = [
+            ("basic::add_one", &[2, 2][..]),
+            ("basic::matmul_scale", &[2, 2, 2]),
+            ("nn::rms_norm", &[3, 1, 3]),
+            ("llm::quantize_fp8", &[2, 0, 2]),
+        ];
+        let ops = ops.map(|(name, ranks)| (bind(name, []), ranks));
+        let tensor = (prop::collection::vec(1..3usize, 3), prop::bool::weighted(0.05), prop::bool::weighted(0.05));
+        let plans = Cell::new(0);
+        let compare = |(op, tensors, gives_output): (usize, [(Vec<usize>, bool, bool); 3], bool)| {
+            let (op, ranks) = &ops[op];
+            let specs = tensors.iter().zip(*ranks).map(|((sizes, has_other_rank, has_other_dtype), &rank)| {
+                let rank = if *has_other_rank { (rank + 1) % 4 } else { rank };
+                TensorSpec::new(sizes[..rank].iter().copied(), if *has_other_dtype { DType::F64 } else { DType::F32 })
+            });
+            let mut specs: Vec<_> = specs.collect();
+            let outputs: Vec<_> = specs.pop().filter(|_| gives_output).map(Output::Given).into_iter().collect();
+            let inputs: Vec<_> = specs.into_iter().map(Argument::One).collect();
+            let [fast, general] = [true, false].map(|on| {
+                set_fast_paths(on);
+                // A new binding has no plans yet.
+                let op = op.op().bind([]).unwrap();
+                op.infer_with(&inputs, &outputs, None).map_err(|failure| failure.to_string())
+            });
+            plans.set(plans.get() + usize::from(general.is_ok()));
+            prop_assert_eq!(fast, general);
+            Ok(())
+        };
+        let calls = (0..ops.len(), [tensor.clone(), tensor.clone(), tensor], any::<bool>());
+        TestRunner::new(seeded(2000)).run(&calls, compare).unwrap();
+        assert!((500..1500).contains(&plans.get()), "{plans:?} calls had a plan");
     });
 }

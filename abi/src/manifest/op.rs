@@ -160,6 +160,7 @@ impl OpSchema {
     }
 
     /// Whether it writes into any of its inputs.
+    #[inline]
     pub fn mutates(&self) -> bool {
         self.inputs.iter().any(|input| input.mutated)
     }
@@ -347,6 +348,7 @@ pub struct KernelArg {
 
 impl KernelArg {
     /// The format and index dtype together.
+    #[inline]
     pub fn layout(&self) -> Layout {
         self.index.map_or(Layout::Dense, |index| Layout::new(self.format, index))
     }

@@ -12,5 +12,5 @@ mod signature;
 
 pub use options::with_cancellation;
 pub use register::{implement, register};
-pub use shim::{Handle, Inspector, SINCE_START, Storage, TorchThreads, take_error};
+pub use shim::{Autograd, Handle, Inspector, SINCE_START, Storage, TorchThreads, take_error};
 pub use signature::{Form, Signature, obstacle};

@@ -1,5 +1,6 @@
 //! The cache of bound ops, for frameworks that give the params anew with each call.
 
+use std::collections::VecDeque;
 use std::sync::{Mutex, OnceLock};
 
 use smallvec::SmallVec;
@@ -14,7 +15,21 @@ pub type Params = SmallVec<[(usize, Value); 4]>;
 pub struct Bindings {
     defaults: OnceLock<BoundOp>,
     /// Newest first. It is not locked while an op is bound.
-    recent: Mutex<Vec<(Params, BoundOp)>>,
+    recent: Mutex<VecDeque<Recent>>,
+}
+
+struct Recent {
+    /// Of the params. It spares a new set the comparison with each old one.
+    digest: u64,
+    params: Box<[(usize, Value)]>,
+    bound: BoundOp,
+}
+
+impl Recent {
+    #[inline(never)]
+    fn has(&self, params: &[(usize, Value)]) -> bool {
+        *self.params == *params
+    }
 }
 
 impl Bindings {
@@ -31,8 +46,8 @@ impl Bindings {
 
     /// The newest, if the caller knows its params for its own, without converting those. `is_same` runs under a lock.
     #[inline(always)]
-    pub fn newest_if(&self, is_same: impl FnOnce(&Params) -> bool) -> Option<BoundOp> {
-        lock(&self.recent).first().filter(|(params, _)| is_same(params)).map(|(_, bound)| bound.clone())
+    pub fn newest_if(&self, is_same: impl FnOnce(&[(usize, Value)]) -> bool) -> Option<BoundOp> {
+        lock(&self.recent).front().filter(|newest| is_same(&newest.params)).map(|newest| newest.bound.clone())
     }
 
     /// The op with these params. If they are new, `bind` is to call [`bind_params`], which may wait for a worker.
@@ -41,37 +56,52 @@ impl Bindings {
         if !params.is_sorted_by_key(|(index, _)| *index) {
             params.sort_unstable_by_key(|(index, _)| *index);
         }
-        self.recall(&params).map_or_else(|| self.add(params, bind), Ok)
+        let digest = params.iter().fold(0, |digest, (_, value)| mix(digest, value));
+        self.recall(digest, &params).map_or_else(|| self.add(digest, params, bind), Ok)
     }
 
     #[inline]
-    fn recall(&self, params: &Params) -> Option<BoundOp> {
+    fn recall(&self, digest: u64, params: &[(usize, Value)]) -> Option<BoundOp> {
         let mut recent = lock(&self.recent);
-        let position = recent.iter().position(|(known, _)| known == params)?;
-        if position > 0 {
-            recent[..=position].rotate_right(1);
+        let (newer, older) = recent.as_slices();
+        let find = |part: &[Recent]| part.iter().position(|known| known.digest == digest && known.has(params));
+        let position = find(newer).or_else(|| Some(newer.len() + find(older)?))?;
+        for place in (0..position).rev() {
+            recent.swap(place, place + 1);
         }
-        Some(recent[0].1.clone())
+        Some(recent[0].bound.clone())
     }
 
-    #[cold]
-    fn add(&self, params: Params, bind: impl FnOnce(Params) -> Result<BoundOp>) -> Result<BoundOp> {
-        if params.iter().map(|(_, value)| bytes_in(value)).sum::<usize>() > Self::MOST_BYTES {
-            return bind(params);
+    #[inline(never)]
+    fn add(&self, digest: u64, given: Params, bind: impl FnOnce(Params) -> Result<BoundOp>) -> Result<BoundOp> {
+        if given.iter().map(|(_, value)| bytes_in(value)).sum::<usize>() > Self::MOST_BYTES {
+            return bind(given);
         }
-        let bound = bind(params.clone())?;
+        let params = Box::<[_]>::from(&given[..]);
+        let bound = bind(given)?;
         if params.is_empty() {
             self.defaults.get_or_init(|| bound.clone());
         }
         let mut recent = lock(&self.recent);
         recent.truncate(Self::MOST - 1);
-        recent.insert(0, (params, bound.clone()));
+        recent.push_front(Recent { digest, params, bound: bound.clone() });
         Ok(bound)
     }
 }
 
 pub fn bind_params(op: &Op, params: Params) -> Result<BoundOp> {
     op.bind(params.into_iter().map(|(index, value)| (op.schema().params[index].name.as_str(), value)))
+}
+
+/// Equal values give equal digests.
+fn mix(digest: u64, value: &Value) -> u64 {
+    let word = match value {
+        Value::Int(number) => *number as u64,
+        Value::Float(number) => number.to_bits(),
+        Value::List(items) => items.iter().fold(0, mix),
+        _ => 0,
+    };
+    digest.rotate_left(17) ^ word
 }
 
 fn bytes_in(value: &Value) -> usize {

@@ -82,7 +82,7 @@ mod tests {
 
     use super::*;
     use crate::DType;
-    use crate::tensor::sealed::Keyed;
+    use crate::tensor::Keyed;
 
     /// A dtype, the size and stride of each axis, whether the strides are given, and an offset in bytes.
     fn description() -> impl Strategy<Value = (DType, Vec<(usize, isize)>, bool, usize)> {

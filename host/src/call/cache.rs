@@ -78,8 +78,6 @@ fn replan<I: Describe, O: Describe>(
     request: Request<'_, I, O>,
     stale: Option<Box<Planned>>,
 ) -> Result<Box<Planned>> {
-    let plan = Planned::new(op, request)?;
-    let Some(mut reused) = stale else { return Ok(Box::new(plan)) };
-    *reused = plan;
-    Ok(reused)
+    let mut planned = stale.unwrap_or_default();
+    planned.remake(op, request).map(|()| planned)
 }

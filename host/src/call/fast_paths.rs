@@ -7,8 +7,9 @@
 //! | describe, in part | a tensor can be viewed where it lies, with nothing converted | a front end |
 //! | describe, in part | a DLPack tensor differs from an earlier one only in its address | `adapter/template.rs`, for `adapters/c` |
 //! | plan | the op and every argument's key equal those of an earlier plan | `cache.rs`, `kept.rs`, `Prepared` |
+//! | plan, in part | the call differs from an earlier one only in sizes and params, and the op's declarations ask no more of those than that some sizes be equal | `outlines.rs` |
 //! | inferring an output's shape | the inputs' shapes are those of an earlier call; the call then checks it | a front end |
-//! | place, finish | the keys also say that every tensor suits the kernel as it is | `shortcut.rs` |
+//! | place, finish | the keys say that every tensor suits the kernel as it is | `shortcut.rs` |
 //!
 //! A key does not show the right to write, nor where a tensor lies, so those two are checked in every call. It does show
 //! that a tensor does not overlap itself. Memory that is used again (`tensor/spares.rs`) skips no step.

@@ -22,8 +22,9 @@ impl BoundOp {
         let request = Request { inputs, outputs, omitted: Omitted::Allocate };
         let specs = |plan: &Plan| Ok(plan.gather(self, |_, place| place.spec.clone()));
         let Some(symbols) = symbols else { return self.with_plan(request, specs) };
-        let plan = Plan::new(self, request, &mut Algebra::symbolic(symbols));
-        specs(&plan.map_err(|failure| self.blame(failure))?)
+        let mut plan = Plan::default();
+        plan.remake(self, request, &mut Algebra::symbolic(symbols)).map_err(|failure| self.blame(failure))?;
+        specs(&plan)
     }
 
     /// Lends `work` what [`infer`](Self::infer) gives for the first output, which must be one tensor that is always there.

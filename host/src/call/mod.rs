@@ -11,6 +11,7 @@ mod finish;
 mod infer;
 mod kept;
 mod observe;
+mod outlines;
 mod place;
 mod planned;
 mod prepared;
@@ -162,7 +163,7 @@ fn plan_and_call(asked: Asked<'_>) -> Result<Outputs<Tensor>> {
         cache::with_planned(asked.op, asked.tensors, |planned| {
             planned.make_ready(asked.op, asked.options)?;
             // SAFETY: the plan is the one for this op and these tensors.
-            unsafe { planned.call(asked) }
+            unsafe { planned.offer_shortcut(asked).unwrap_or_else(|| planned.call(asked)) }
         })
     })
 }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::context::Call;
 use crate::error::{Result, ensure, error};
 use crate::plan::{InputPlace, OutputPlace, Takes};
+use crate::tensor::Keyed;
 use crate::{Tensor, TensorMut, TensorView, ffi, log_copy};
 
 /// The reason for each copy between a CUDA call and its CPU kernel.
@@ -101,7 +102,13 @@ impl<'a> Call<'a> {
 
     pub(super) fn copy_input(&self, place: &InputPlace, view: &TensorView<'_>, reason: &str) -> Result<Tensor> {
         log_copy(self.asked.op.op(), "input", self.input_name(place), view.byte_count(), reason);
-        view.copy_to(if place.on_cpu { Device::Cpu } else { self.plan.kernel_device }, self.asked.options.workspace)
+        let options = self.asked.options;
+        let device = if place.on_cpu { Device::Cpu } else { self.plan.kernel_device };
+        if (view.device(), device, view.layout()) != (Device::Cpu, Device::Cpu, Layout::Dense) {
+            return view.copy_to(device, options.workspace);
+        }
+        // SAFETY: `parallel_for` runs each task once, and waits for all.
+        unsafe { view.copy_on_threads(options.thread_count(), &|count, task| options.parallel_for(count, task)) }
     }
 
     fn place_given(&self, place: &OutputPlace, given: &'a TensorMut<'a>) -> Result<Operand<'a>> {
@@ -128,7 +135,7 @@ impl<'a> Call<'a> {
         let Some(spec) = &place.spec else { return Ok(Operand::Absent) };
         if place.by_kernel {
             let device = self.plan.kernel_device.to_raw();
-            let descriptor = raw::Tensor { flags: raw::TENSOR_UNALLOCATED, device, ..ffi::describe(spec) };
+            let descriptor = raw::Tensor { flags: raw::TENSOR_UNALLOCATED, device, ..ffi::describe(&spec.spec_ref()) };
             return Ok(Operand::Unallocated(Box::new(descriptor)));
         }
         match place.structure_of.filter(|_| spec.layout != Layout::Dense).and_then(|at| inputs[at].view()) {

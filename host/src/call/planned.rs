@@ -5,25 +5,31 @@ use opdock_abi::Device;
 use super::context::{Asked, Call};
 use super::place::Operands;
 use super::shortcut::Shortcut;
-use super::{cuda, fast_paths};
+use super::{cuda, fast_paths, outlines};
 use crate::error::Result;
 use crate::ffi::Launcher;
 use crate::plan::{Plan, Request};
 use crate::plugin::Binding;
-use crate::tensor::Algebra;
 use crate::{BoundOp, CallOptions, Describe, Outputs, Tensor};
 
+#[derive(Default)]
 pub(super) struct Planned {
     pub(super) plan: Plan,
-    /// Both are made when the plan is first run, unless its plugin is isolated.
+    /// Both are made ready when the plan is first run, unless its plugin is isolated.
     launcher: Option<Launcher>,
     pub(super) shortcut: Option<Shortcut>,
+    is_ready: bool,
+    /// What the launcher was made for. A new plan that agrees in this keeps it.
+    launches: (u64, usize, Device, [usize; 2]),
 }
 
 impl Planned {
+    /// As [`Plan::remake`].
     #[inline]
-    pub(super) fn new(op: &BoundOp, request: Request<'_, impl Describe, impl Describe>) -> Result<Self> {
-        Ok(Self { plan: Plan::new(op, request, &mut Algebra::concrete())?, launcher: None, shortcut: None })
+    pub(super) fn remake(&mut self, op: &BoundOp, request: Request<'_, impl Describe, impl Describe>) -> Result<()> {
+        self.is_ready = false;
+        self.shortcut = None;
+        outlines::remake(&mut self.plan, op, request)
     }
 
     /// Whether this can stand for a new plan of `request`.
@@ -35,31 +41,47 @@ impl Planned {
     /// Gets the kernel ready, and builds the op's state, if this is the first time.
     #[inline]
     pub(super) fn make_ready(&mut self, op: &BoundOp, options: &CallOptions<'_>) -> Result<()> {
-        if self.launcher.is_some() { Ok(()) } else { self.first_use(op, options) }
+        if self.is_ready { Ok(()) } else { self.first_use(op, options) }
     }
 
-    #[cold]
+    #[inline(never)]
     fn first_use(&mut self, op: &BoundOp, options: &CallOptions<'_>) -> Result<()> {
-        // A worker gets its kernels ready by itself, again after each restart.
-        if let Binding::Isolated(_) = op.binding() {
-            return Ok(());
-        }
         let plan = &self.plan;
-        if plan.falls_back() {
-            cuda::log_fallback(op);
+        let places = [plan.inputs.len(), plan.outputs.len()];
+        let launches = (op.id(), plan.kernel, plan.kernel_device, places);
+        if self.launches != launches || plan.device != Device::Cpu {
+            self.launcher = launcher(op, plan, places, options)?;
+            self.launches = launches;
         }
-        let _context = (plan.kernel_device != Device::Cpu).then(|| cuda::begin(op, plan, options)).transpose()?;
-        let launcher =
-            op.launcher(plan.kernel, plan.kernel_device, [plan.inputs.len(), plan.outputs.len()], options)?;
-        self.launcher = Some(launcher);
-        self.shortcut = Shortcut::new(plan, launcher);
+        if let Some(launcher) = self.launcher.as_ref().filter(|_| plan.is_reusable()) {
+            // SAFETY: the plan is reusable, and the launcher was made for its op and kernel.
+            self.shortcut = unsafe { Shortcut::new(plan, plan.op_id, launcher) };
+        }
+        self.is_ready = true;
         Ok(())
+    }
+
+    /// Offers a call to the plan's shortcut. A plan that cannot be reused gets one for this call alone.
+    ///
+    /// # Safety
+    /// As for [`call`](Self::call).
+    #[inline]
+    pub(super) unsafe fn offer_shortcut(&mut self, asked: Asked<'_>) -> Option<Result<Outputs<Tensor>>> {
+        let mut for_this_call;
+        let shortcut = if self.plan.is_reusable() {
+            &mut self.shortcut
+        } else {
+            // SAFETY: the caller vouches that this is the planned call, and the shortcut ends with it.
+            for_this_call = unsafe { Shortcut::new(&self.plan, asked.op.id(), self.launcher.as_ref()?) };
+            &mut for_this_call
+        };
+        shortcut.as_mut()?.run(asked)
     }
 
     /// Places, runs and finishes a call.
     ///
     /// # Safety
-    /// The plan must have been made for the call's op, and for tensors of the very types and shapes of its own.
+    /// The plan must be ready, and have been made for the call's op, and for tensors of the very types and shapes of its own.
     #[inline]
     pub(super) unsafe fn call(&self, asked: Asked<'_>) -> Result<Outputs<Tensor>> {
         let call = Call { asked, plan: &self.plan, by_kernel: Default::default() };
@@ -72,4 +94,16 @@ impl Planned {
         };
         if self.plan.device == Device::Cpu { steps() } else { call.on_cuda(steps) }
     }
+}
+
+/// A worker gets its kernels ready by itself, again after each restart, so an isolated op has none.
+fn launcher(op: &BoundOp, plan: &Plan, places: [usize; 2], options: &CallOptions<'_>) -> Result<Option<Launcher>> {
+    if let Binding::Isolated(_) = op.binding() {
+        return Ok(None);
+    }
+    if plan.falls_back() {
+        cuda::log_fallback(op);
+    }
+    let _context = (plan.kernel_device != Device::Cpu).then(|| cuda::begin(op, plan, options)).transpose()?;
+    op.launcher(plan.kernel, plan.kernel_device, places, options).map(Some)
 }

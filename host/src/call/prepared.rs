@@ -38,7 +38,8 @@ impl BoundOp {
         let inputs: Vec<_> = inputs.iter().map(|input| input.map_ref(Describe::spec)).collect();
         let outputs: Vec<_> = outputs.iter().map(|output| output.map_ref(Describe::spec)).collect();
         let request = Request { inputs: &inputs, outputs: &outputs, omitted: Omitted::Skip };
-        let mut planned = Planned::new(self, request).map_err(|failure| self.blame(failure))?;
+        let mut planned = Planned::default();
+        planned.remake(self, request).map_err(|failure| self.blame(failure))?;
         planned.make_ready(self, &CallOptions::DEFAULT).map_err(|failure| self.blame(failure))?;
         Ok(Prepared { op: self.clone(), planned, inputs, outputs })
     }

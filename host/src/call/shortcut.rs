@@ -10,8 +10,8 @@ use super::context::Asked;
 use super::fast_paths;
 use crate::error::Result;
 use crate::ffi::{Launcher, Services};
-use crate::plan::{InputPlace, Origin, OutputPlace, Plan, Takes};
-use crate::tensor::{Key, sealed::Keyed};
+use crate::plan::{Origin, OutputPlace, Plan, Takes};
+use crate::tensor::{Key, Keyed};
 use crate::{Argument, Borrowed, BoundOp, Input, Output, Outputs, Tensor};
 
 const MOST_INPUTS: usize = 6;
@@ -27,12 +27,12 @@ pub(super) struct Shortcut {
     /// The same, or one that no call has if the op mutates an input, which a plain call must not.
     plain_arity: u32,
     /// The positions of the mutated inputs that are present.
-    mutated: Box<[usize]>,
+    mutated: Vec<usize>,
     keys: [Key; MOST_INPUTS + MOST_OUTPUTS],
     /// For each output in place, the input that it stands for.
     reuses: [u8; MOST_OUTPUTS],
     /// The outputs to allocate.
-    fresh: Box<[OutputPlace]>,
+    fresh: Vec<OutputPlace>,
     launcher: Launcher,
     places: Places,
 }
@@ -50,7 +50,11 @@ unsafe impl Send for Places {}
 unsafe impl Sync for Places {}
 
 impl Shortcut {
-    pub(super) fn new(plan: &Plan, launcher: Launcher) -> Option<Self> {
+    /// # Safety
+    /// The plan and the launcher must be those of the op with this id. The keys of a plan that is not reusable match other
+    /// tensors too, so its shortcut must be offered only the call that was planned.
+    #[inline]
+    pub(super) unsafe fn new(plan: &Plan, op_id: u64, launcher: &Launcher) -> Option<Self> {
         let is_small =
             plan.inputs.len() <= MOST_INPUTS && plan.outputs.len() <= MOST_OUTPUTS && plan.list_lengths.is_empty();
         if !(is_small && plan.device == Device::Cpu) || plan.is_idle() {
@@ -69,16 +73,15 @@ impl Shortcut {
         if !is_direct {
             return None;
         }
-        let is_mutated = |place: &&InputPlace| place.mutated && place.origin != Origin::Absent;
         let mut shortcut = Self {
-            op_id: plan.op_id,
+            op_id,
             arity: plan.arity,
             plain_arity: if plan.mutates { u32::MAX } else { plan.arity },
-            mutated: plan.inputs.iter().filter(is_mutated).map(|place| place.argument).collect(),
+            mutated: Vec::new(),
             keys: [Key::UNKNOWN; _],
             reuses: [0; _],
-            fresh: plan.outputs.iter().filter(|place| place.spec.is_some() && !place.given).cloned().collect(),
-            launcher,
+            fresh: Vec::new(),
+            launcher: *launcher,
             places: Places { inputs: [ptr::null(); _], outputs: [ptr::null(); _] },
         };
         shortcut.keys[..plan.keys.len()].copy_from_slice(&plan.keys);
@@ -86,6 +89,13 @@ impl Shortcut {
             if let Origin::InPlace(output) = place.origin {
                 shortcut.reuses[output] = input as u8;
             }
+            if place.mutated && place.origin != Origin::Absent {
+                shortcut.mutated.push(place.argument);
+            }
+        }
+        for place in plan.outputs.iter().filter(|place| place.spec.is_some() && !place.given) {
+            shortcut.fresh.reserve_exact(1);
+            shortcut.fresh.push(place.clone());
         }
         Some(shortcut)
     }
@@ -96,7 +106,7 @@ impl Shortcut {
     /// The plan must have been made for `op`.
     #[inline(always)]
     pub(super) unsafe fn assume_op(&mut self, op: &BoundOp) -> &mut Self {
-        // SAFETY: a shortcut has only known keys, and a plan of such keys has its op's id.
+        // SAFETY: a shortcut has the id of its plan's op.
         unsafe { hint::assert_unchecked(self.op_id == op.id()) };
         self
     }

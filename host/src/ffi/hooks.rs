@@ -7,7 +7,6 @@ use std::cell::RefCell;
 use opdock_abi::manifest::Hook;
 use opdock_abi::raw::{self, Status};
 use opdock_abi::{Device, Dim, DimOp, ElementType, Layout, MAX_RANK, MAX_TENSORS};
-use smallvec::SmallVec;
 
 use super::messages::contain;
 use crate::error::{Error, Result, ensure, error};
@@ -44,7 +43,7 @@ pub(super) unsafe fn read_shape(start: *const i64, rank: u32) -> Result<Shape> {
 /// What a running hook has said so far.
 pub(super) struct Inference<'a, 'b> {
     pub(super) algebra: &'a mut Algebra<'b>,
-    pub(super) answers: SmallVec<[HookAnswer; 4]>,
+    pub(super) answers: Vec<HookAnswer>,
     pub(super) failure: Option<Error>,
 }
 

@@ -17,18 +17,24 @@ use super::{NativeOp, Services, params::RawParams};
 use crate::cpu::float_mode::{self, FloatMode};
 use crate::cuda::{Gpu, Queue, Submission};
 use crate::error::{Result, error};
-use crate::tensor::Algebra;
-use crate::{TensorSpec, linux::fork, lock};
+use crate::tensor::{Algebra, SpecRef};
+use crate::{linux::fork, lock};
 
 /// What a plugin made of one set of params.
 pub(crate) struct Instance {
     functions: raw::Op,
-    kernels: Vec<raw::Kernel>,
+    kernels: Arc<[raw::Kernel]>,
     is_rust: bool,
     params: RawParams,
     bound: *mut c_void,
+    /// Only an op that has state pays for them.
+    states: Option<Box<States>>,
+}
+
+#[derive(Default)]
+struct States {
     /// The address of each device's state.
-    states: ArcSwap<Vec<(Device, usize)>>,
+    built: ArcSwap<Vec<(Device, usize)>>,
     /// Keeps two threads from building the same state, with the process that it belongs to.
     building: ArcSwap<(u64, Mutex<()>)>,
 }
@@ -55,8 +61,7 @@ impl Instance {
             is_rust: op.is_rust,
             params,
             bound,
-            states: ArcSwap::default(),
-            building: ArcSwap::default(),
+            states: functions.create_state.map(|_| Box::default()),
         })
     }
 
@@ -64,16 +69,16 @@ impl Instance {
     pub(crate) fn infer(
         &self,
         hook: Hook,
-        inputs: &[Option<&TensorSpec>],
+        inputs: &[Option<&SpecRef<'_>>],
         list_lengths: &[u32],
         output_count: usize,
         algebra: &mut Algebra<'_>,
-    ) -> Result<SmallVec<[HookAnswer; 4]>> {
+    ) -> Result<Vec<HookAnswer>> {
         let infer = self.functions.infer.ok_or_else(|| error!(Contract, "the op has no `infer`"))?;
         let descriptors: SmallVec<[_; 8]> = inputs.iter().map(|spec| spec.map(describe)).collect();
         let places: SmallVec<[_; 8]> =
             descriptors.iter().map(|place| place.as_ref().map_or(ptr::null(), ptr::from_ref)).collect();
-        let inference = RefCell::new(Inference { algebra, answers: SmallVec::new(), failure: None });
+        let inference = RefCell::new(Inference { algebra, answers: Vec::new(), failure: None });
 
         let mut frame = raw::Infer::EMPTY;
         frame.hook = hook as u32;
@@ -106,13 +111,16 @@ impl Instance {
     }
 
     fn state(&self, device: Device, mut frame: raw::Call, services: &Services<'_>) -> Result<*const c_void> {
-        let Some(create) = self.functions.create_state else { return Ok(ptr::null()) };
+        let (Some(create), Some(States { built, building })) = (self.functions.create_state, self.states.as_deref())
+        else {
+            return Ok(ptr::null());
+        };
         // A thread that was building at a fork is gone in the child, and has taken that lock with it.
         let process = fork::generation();
-        self.building.rcu(|lock| if lock.0 == process { lock.clone() } else { Arc::new((process, Mutex::default())) });
-        let building = self.building.load_full();
+        building.rcu(|lock| if lock.0 == process { lock.clone() } else { Arc::new((process, Mutex::default())) });
+        let building = building.load_full();
         let _building = lock(&building.1);
-        if let Some(&(_, state)) = self.states.load().iter().find(|(known, _)| *known == device) {
+        if let Some(&(_, state)) = built.load().iter().find(|(known, _)| *known == device) {
             return Ok(ptr::with_exposed_provenance(state));
         }
         if device != Device::Cpu {
@@ -124,7 +132,7 @@ impl Instance {
         // SAFETY: the frame has this instance's params, and no tensors, as the contract asks.
         let status = float_mode::preserve(|| unsafe { create(self.functions.data, &frame, &mut state) });
         services.conclude(status).map_err(|failure| failure.within("building its state"))?;
-        self.states.store(Arc::new([&self.states.load()[..], &[(device, state.expose_provenance())]].concat()));
+        built.store(Arc::new([&built.load()[..], &[(device, state.expose_provenance())]].concat()));
         // What building it queued must be done before another stream uses it.
         if device != Device::Cpu {
             Queue::choose(device, services.cuda_queue())?.synchronize()?;
@@ -136,9 +144,9 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         let raw::Op { data, drop_state, unbind, .. } = self.functions;
-        let states = self.states.load();
-        let states =
-            states.iter().map(|&(device, state)| (drop_state, ptr::with_exposed_provenance_mut(state), device));
+        let built = self.states.as_ref().map(|states| states.built.load_full());
+        let states = built.iter().flat_map(|built| built.iter());
+        let states = states.map(|&(device, state)| (drop_state, ptr::with_exposed_provenance_mut(state), device));
         let bound = self.functions.bind.map(|_| (unbind, self.bound, Device::Cpu));
         for (release, object, device) in states.chain(bound) {
             let _context = (device != Device::Cpu).then(|| Gpu::of(device).and_then(Gpu::enter));
@@ -152,11 +160,11 @@ impl Drop for Instance {
     }
 }
 
-/// The descriptor of a tensor that has no data.
-pub(crate) fn describe(spec: &TensorSpec) -> raw::Tensor {
+/// The descriptor of a tensor that has no data. It points to the sizes that `spec` does.
+pub(crate) fn describe(spec: &SpecRef<'_>) -> raw::Tensor {
     let mut tensor = raw::Tensor::EMPTY;
     tensor.device = spec.device.to_raw();
-    (tensor.shape, tensor.rank) = (spec.shape.as_ptr().cast(), spec.shape.len() as i32);
+    (tensor.shape, tensor.rank) = (spec.dims.as_ptr().cast(), spec.dims.len() as i32);
     (tensor.dtype, tensor.quantization) = spec.element.to_raw();
     (tensor.format, tensor.index_bits) = spec.layout.to_raw();
     tensor

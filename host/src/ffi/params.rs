@@ -19,7 +19,7 @@ pub(super) struct RawParams {
 impl RawParams {
     /// `values` must have been accepted by `schemas`.
     pub(super) fn new(schemas: &[ParamSchema], values: &[Option<Value>]) -> Result<Self> {
-        let mut params = Self::default();
+        let mut params = Self { values: Vec::with_capacity(values.len()), ..Self::default() };
         for (schema, value) in schemas.iter().zip(values) {
             let encoded = match value {
                 Some(value) => params.encode(schema, value),

@@ -1,5 +1,6 @@
 //! A plugin's exports, read once into tables of our own.
 
+use std::sync::Arc;
 use std::{ptr, slice};
 
 use abi_stable::{abi_stability::check_layout_compatibility, type_layout::TypeLayout};
@@ -25,7 +26,7 @@ pub(crate) struct NativePlugin {
 pub(crate) struct NativeOp {
     pub(super) functions: raw::Op,
     /// One for each kernel of the schema.
-    pub(super) kernels: Vec<raw::Kernel>,
+    pub(super) kernels: Arc<[raw::Kernel]>,
     /// Whether the plugin is known to be written in Rust.
     pub(super) is_rust: bool,
 }
@@ -94,7 +95,7 @@ impl NativeOp {
     /// `functions` must come from a plugin that keeps the contract.
     unsafe fn read(functions: raw::Op, schema: &OpSchema, table: &Table, is_rust: bool) -> Result<Self> {
         if schema.trimmed {
-            return Ok(Self { functions: raw::Op::EMPTY, kernels: Vec::new(), is_rust });
+            return Ok(Self { functions: raw::Op::EMPTY, kernels: Arc::default(), is_rust });
         }
         let (listed, exported) = (table.counted, functions.kernel_count as usize);
         ensure!(listed == exported, InvalidPlugin, "the manifest has {listed} kernels, and the table {exported}");
@@ -109,7 +110,7 @@ impl NativeOp {
         let complete =
             kernels.iter().zip(&schema.kernels).all(|(kernel, schema)| schema.trimmed || kernel.run.is_some());
         ensure!(complete, InvalidPlugin, "a kernel has no `run`");
-        Ok(Self { functions, kernels, is_rust })
+        Ok(Self { functions, kernels: kernels.into(), is_rust })
     }
 }
 

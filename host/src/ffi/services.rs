@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use opdock_abi::{DType, Device, raw};
 
 use super::messages::{self, contain};
-use crate::cpu::{memory::Buffer, threads};
+use crate::cpu::memory::Buffer;
 use crate::cuda::Queue;
 use crate::error::{Error, Result, error};
 use crate::tensor::Shape;
@@ -76,11 +76,7 @@ impl<'a> Services<'a> {
     }
 
     pub(super) fn parallel_for(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        let Some(executor) = self.options.executor else { return threads::parallel_for(count, task) };
-        // The kernel's memory safety rests on each index running once, so we hand them out, whatever the executor does.
-        let tasks = threads::Tasks::new(count, task);
-        executor.run(count, &|| _ = tasks.run_one());
-        while tasks.run_one() {}
+        self.options.parallel_for(count, task);
     }
 
     pub(super) fn cuda_queue(&self) -> Option<&Arc<Queue>> {

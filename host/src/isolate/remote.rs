@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use opdock_abi::manifest::{Hook, OpSchema};
 use opdock_abi::{Dim, MAX_TENSORS, Value};
-use smallvec::SmallVec;
 
 use super::launch::{Frame, Loans};
 use super::loan::SharedOutputs;
@@ -13,8 +12,8 @@ use super::supervisor::{Supervisor, Worker};
 use super::wire::{Failure, Question, Reply, Request, Spec};
 use crate::error::{Result, error};
 use crate::ffi::{HookAnswer, contain};
-use crate::tensor::{Algebra, Shape};
-use crate::{Allocator, Tensor, TensorSpec};
+use crate::tensor::{Algebra, Shape, SpecRef};
+use crate::{Allocator, Tensor};
 
 pub(crate) struct Remote {
     supervisor: Arc<Supervisor>,
@@ -60,15 +59,15 @@ impl Remote {
     pub(crate) fn infer(
         &self,
         hook: Hook,
-        inputs: &[Option<&TensorSpec>],
+        inputs: &[Option<&SpecRef<'_>>],
         list_lengths: &[u32],
         output_count: usize,
         algebra: &mut Algebra<'_>,
-    ) -> Result<SmallVec<[HookAnswer; 4]>> {
-        let inputs = inputs.iter().map(|spec| spec.cloned().map(Spec)).collect();
+    ) -> Result<Vec<HookAnswer>> {
+        let inputs = inputs.iter().map(|spec| spec.map(|spec| Spec(spec.to_spec()))).collect();
         let request =
             Request::Infer { instance: self.id, hook, inputs, list_lengths: list_lengths.into(), output_count };
-        let mut answers = SmallVec::new();
+        let mut answers = Vec::new();
         self.in_worker(|worker| {
             worker.process.request(&request, |process, reply| {
                 match reply {

@@ -59,6 +59,7 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 
     /// This process's value.
+    #[inline]
     pub fn get(&'static self) -> &'static T {
         let now = generation();
         loop {

@@ -1,10 +1,14 @@
 //! An op's declarations with their names resolved and their patterns parsed, once, at load.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use opdock_abi::manifest::{ArgSchema, OpSchema, Pattern};
 
 pub(crate) struct Rules {
     pub(crate) inputs: Vec<Rule>,
     pub(crate) outputs: Vec<Rule>,
+    /// Only for an op whose plans depend on no param, and on sizes only in that some are equal. It is never reused.
+    pub(crate) outline_id: Option<u64>,
 }
 
 /// Each number is the position of an input.
@@ -36,6 +40,14 @@ impl Rules {
             }
         };
         let all = |args: &[ArgSchema]| if op.trimmed { Vec::new() } else { args.iter().map(rule).collect() };
-        Self { inputs: all(&op.inputs), outputs: all(&op.outputs) }
+        let (inputs, outputs): (Vec<_>, Vec<_>) = (all(&op.inputs), all(&op.outputs));
+
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let names_a_param = |pattern: &Pattern| pattern.names().iter().any(|name| op.param_index(name).is_some());
+        let is_simple = |rule: &Rule| !rule.computes && !rule.pattern.as_ref().is_some_and(names_a_param);
+        let has_outline = op.hooks.is_empty()
+            && !op.outputs.iter().any(|output| output.list)
+            && inputs.iter().chain(&outputs).all(is_simple);
+        Self { inputs, outputs, outline_id: has_outline.then(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)) }
     }
 }

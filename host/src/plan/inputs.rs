@@ -9,16 +9,21 @@ use smallvec::SmallVec;
 use super::{InputPlace, Origin, Takes, sizes::Sizes};
 use crate::error::{Result, comma_list, ensure, error};
 use crate::load::Rule;
-use crate::{Argument, BoundOp, Output, TensorSpec};
+use crate::tensor::SpecRef;
+use crate::{Argument, BoundOp, Output};
 
 /// A call's inputs, laid out as the places of a frame.
 pub(super) struct Inputs<'a> {
     schemas: &'a [ArgSchema],
-    pub(super) places: SmallVec<[InputPlace; 8]>,
-    pub(super) specs: SmallVec<[Option<&'a TensorSpec>; 8]>,
-    pub(super) list_lengths: SmallVec<[u32; 4]>,
+    pub(super) places: &'a mut Vec<InputPlace>,
+    pub(super) specs: SmallVec<[Option<&'a SpecRef<'a>>; 8]>,
+    pub(super) list_lengths: Vec<u32>,
     /// The places of each input.
     ranges: SmallVec<[Range<usize>; 8]>,
+    /// The first tensor that is present, which outputs follow when nothing else is declared.
+    pub(super) first: Option<Related<'a>>,
+    /// The first tensor that is on the call's device, and so names it.
+    pub(super) first_on_device: Option<Related<'a>>,
 }
 
 /// One tensor of an argument, with the argument's declarations.
@@ -34,16 +39,31 @@ pub(super) struct Declared<'a> {
 pub(super) struct Related<'a> {
     pub(super) place: usize,
     pub(super) name: &'a str,
-    pub(super) spec: &'a TensorSpec,
+    pub(super) spec: &'a SpecRef<'a>,
 }
 
 impl<'a> Inputs<'a> {
+    /// No inputs yet. `places` must be empty.
+    #[inline(always)]
+    pub(super) fn new(op: &'a BoundOp, places: &'a mut Vec<InputPlace>) -> Self {
+        Self {
+            schemas: &op.schema().inputs,
+            places,
+            specs: SmallVec::new(),
+            list_lengths: Vec::new(),
+            ranges: SmallVec::new(),
+            first: None,
+            first_on_device: None,
+        }
+    }
+
     pub(super) fn check(
+        &mut self,
         op: &'a BoundOp,
-        given: &'a [Argument<TensorSpec>],
-        outputs: &'a [Output<TensorSpec>],
+        given: &'a [Argument<SpecRef<'a>>],
+        outputs: &'a [Output<SpecRef<'a>>],
         sizes: &mut Sizes<'a, '_>,
-    ) -> Result<Self> {
+    ) -> Result<()> {
         let (schema, rules) = (op.schema(), op.op().rules());
         for (role, given, declared) in
             [("input", given.len(), &schema.inputs), ("output", outputs.len(), &schema.outputs)]
@@ -56,41 +76,39 @@ impl<'a> Inputs<'a> {
                 comma_list(declared)
             );
         }
-        let mut inputs = Self {
-            schemas: &schema.inputs,
-            places: SmallVec::new(),
-            specs: SmallVec::new(),
-            list_lengths: SmallVec::new(),
-            ranges: SmallVec::new(),
-        };
         for (argument, (input, rule)) in schema.inputs.iter().zip(&rules.inputs).enumerate() {
             let in_place = outputs.iter().zip(&rules.outputs).enumerate().find_map(|(position, output)| match output {
                 (Output::InPlace(spec), rule) if rule.reuses == Some(argument) => Some((position, spec)),
                 _ => None,
             });
-            let added = inputs.add(argument, given.get(argument).unwrap_or(&Argument::Absent), in_place);
+            let added = self.add(argument, given.get(argument).unwrap_or(&Argument::Absent), in_place);
             added
-                .and_then(|()| inputs.check_argument(argument, rule, sizes))
+                .and_then(|()| self.check_argument(argument, rule, sizes))
                 .map_err(|e| e.about("input", &input.name))?;
         }
         // Arithmetic may need a size that only a later input has named.
         for (argument, (input, rule)) in schema.inputs.iter().zip(&rules.inputs).enumerate() {
             if rule.computes {
-                inputs.check_argument(argument, rule, sizes).map_err(|failure| failure.about("input", &input.name))?;
+                self.check_argument(argument, rule, sizes).map_err(|failure| failure.about("input", &input.name))?;
             }
         }
-        Ok(inputs)
+        Ok(())
     }
 
     fn add(
         &mut self,
         argument: usize,
-        given: &'a Argument<TensorSpec>,
-        in_place: Option<(usize, &'a TensorSpec)>,
+        given: &'a Argument<SpecRef<'a>>,
+        in_place: Option<(usize, &'a SpecRef<'a>)>,
     ) -> Result<()> {
         let (schema, start) = (&self.schemas[argument], self.places.len());
-        let mut push = |origin, spec| {
+        let mut push = |origin, spec: Option<_>| {
             let ArgSchema { mutated, on_cpu, .. } = *schema;
+            if self.first_on_device.is_none() {
+                let related = spec.map(|spec| Related { place: self.places.len(), name: &schema.name, spec });
+                self.first = self.first.or(related);
+                self.first_on_device = related.filter(|_| !on_cpu);
+            }
             self.places.push(InputPlace { argument, origin, takes: Takes::default(), mutated, on_cpu });
             self.specs.push(spec);
         };
@@ -138,14 +156,14 @@ impl<'a> Inputs<'a> {
     fn check_tensor(
         &self,
         declared: Declared<'a>,
-        spec: &TensorSpec,
-        first: &TensorSpec,
+        spec: &SpecRef<'_>,
+        first: &SpecRef<'_>,
         sizes: &mut Sizes<'a, '_>,
     ) -> Result<()> {
         if declared.schema.on_cpu {
             let device = spec.device;
             ensure!(device == Device::Cpu, WrongValue, "expected device cpu, where the op reads it, got {device}");
-        } else if let Some(leader) = self.first_on_device() {
+        } else if let Some(leader) = self.first_on_device {
             let (wanted, name) = (leader.spec.device, leader.name);
             ensure!(
                 spec.device == wanted,
@@ -162,29 +180,31 @@ impl<'a> Inputs<'a> {
         self.check_layout(declared, spec.layout)?;
         let alike = (spec.element, spec.layout) == (first.element, first.layout);
         ensure!(alike, WrongType, "expected the dtype and format of item 0, which is {first}, got {spec}");
-        ensure!(spec.shape.iter().all(|&dim| sizes.algebra.is_size(dim)), WrongValue, "{:?} is no shape", spec.dims());
+        ensure!(spec.dims.iter().all(|&dim| sizes.algebra.is_size(dim)), WrongValue, "{:?} is no shape", spec.dims());
         if let Some(pattern) = declared.rule.pattern.as_ref().filter(|_| declared.rule.computes) {
             sizes.require_exact_divisions(pattern)?;
         }
         self.check_shape(declared, spec.dims(), sizes)
     }
 
+    #[inline(always)]
     pub(super) fn check_dtype(&self, declared: Declared<'_>, dtype: DType) -> Result<()> {
         let allowed = &declared.schema.dtypes;
         if let Some(Related { name, spec, .. }) = self.related(declared, declared.rule.dtype_of) {
             ensure!(dtype == spec.dtype(), WrongType, "expected dtype {}, as `{name}` has, got {dtype}", spec.dtype());
         }
-        ensure!(allowed.contains(&dtype), WrongType, "expected dtype {}, got {dtype}", one_of(allowed));
+        ensure!(lists(allowed, dtype), WrongType, "expected dtype {}, got {dtype}", one_of(allowed));
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn check_layout(&self, declared: Declared<'_>, layout: Layout) -> Result<()> {
         let allowed = &declared.schema.formats;
         if let Some(Related { name, spec, .. }) = self.related(declared, declared.rule.format_of) {
             ensure!(layout == spec.layout, WrongType, "expected format {}, as `{name}` has, got {layout}", spec.layout);
         }
         ensure!(
-            allowed.contains(&layout.format()),
+            lists(allowed, layout.format()),
             WrongType,
             "expected format {}, got {}",
             one_of(allowed),
@@ -206,29 +226,25 @@ impl<'a> Inputs<'a> {
     }
 
     /// The tensor of input `argument` that `declared` follows: the same item between two lists, else the first.
+    #[inline(always)]
     pub(super) fn related(&self, declared: Declared<'_>, argument: Option<usize>) -> Option<Related<'a>> {
-        let mut places = self.ranges.get(argument?)?.clone();
-        let same_item = places.clone().nth(declared.item).filter(|_| declared.schema.list);
-        self.at(same_item.or(places.next())?)
-    }
-
-    /// The first tensor that is present, which outputs follow when nothing else is declared.
-    pub(super) fn first(&self) -> Option<Related<'a>> {
-        (0..self.places.len()).find_map(|place| self.at(place))
-    }
-
-    /// The first tensor that is on the call's device, and so names it.
-    pub(super) fn first_on_device(&self) -> Option<Related<'a>> {
-        (0..self.places.len()).filter(|&place| !self.places[place].on_cpu).find_map(|place| self.at(place))
+        let argument = argument?;
+        let places = self.ranges.get(argument).filter(|places| !places.is_empty())?;
+        let has_same_item = declared.schema.list && declared.item < places.len();
+        let place = places.start + if has_same_item { declared.item } else { 0 };
+        Some(Related { place, name: &self.schemas[argument].name, spec: self.specs[place]? })
     }
 
     pub(super) fn length(&self, argument: usize) -> usize {
         self.ranges[argument].len()
     }
+}
 
-    fn at(&self, place: usize) -> Option<Related<'a>> {
-        Some(Related { place, name: &self.schemas[self.places[place].argument].name, spec: self.specs[place]? })
-    }
+/// As `contains`, whose loop is made for long lists.
+#[inline(always)]
+#[allow(clippy::manual_contains, reason = "it is slower here")]
+fn lists<T: Copy + PartialEq>(allowed: &[T], wanted: T) -> bool {
+    allowed.iter().any(|&each| each == wanted)
 }
 
 fn one_of(allowed: &[impl ToString]) -> String {

@@ -1,6 +1,7 @@
 //! Step two, plan: validates the inputs, infers the outputs and selects a kernel, from types alone.
 
 mod inputs;
+mod outline;
 mod outputs;
 mod places;
 mod request;
@@ -10,19 +11,21 @@ mod sizes;
 use opdock_abi::Device;
 use smallvec::SmallVec;
 
+pub(crate) use outline::Outline;
 pub(crate) use places::{InputPlace, Origin, OutputPlace, Takes};
 pub(crate) use request::{Omitted, Request};
 
 use crate::error::Result;
-use crate::tensor::{Algebra, Key};
-use crate::{Argument, BoundOp, Describe, Output, Outputs, TensorSpec};
+use crate::tensor::{Algebra, Key, SpecRef};
+use crate::{Argument, BoundOp, Describe, Output, Outputs};
 
-/// All that is decided about a call before any memory is touched.
+/// All that is decided about a call before any memory is touched. The default answers no request.
+#[derive(Default)]
 pub(crate) struct Plan {
     /// The op whose request of this arity and these keys it answers. Zero, which is no op's id, if keys cannot tell.
     pub(crate) op_id: u64,
     pub(crate) arity: u32,
-    pub(crate) keys: SmallVec<[Key; 8]>,
+    pub(crate) keys: Vec<Key>,
     pub(crate) kernel: usize,
     /// Of the call's tensors.
     pub(crate) device: Device,
@@ -30,64 +33,88 @@ pub(crate) struct Plan {
     /// Whether the op has a mutated input.
     pub(crate) mutates: bool,
     /// One for each place of the kernel's frame.
-    pub(crate) inputs: SmallVec<[InputPlace; 8]>,
-    pub(crate) outputs: SmallVec<[OutputPlace; 4]>,
-    pub(crate) list_lengths: SmallVec<[u32; 4]>,
+    pub(crate) inputs: Vec<InputPlace>,
+    pub(crate) outputs: Vec<OutputPlace>,
+    pub(crate) list_lengths: Vec<u32>,
 }
 
 impl Plan {
-    #[inline(never)]
-    pub(crate) fn new<I: Describe, O: Describe>(
+    /// Makes this the plan for `request`, in the memory that it has. After an error it answers no request.
+    pub(crate) fn remake<I: Describe, O: Describe>(
+        &mut self,
         op: &BoundOp,
         request: Request<'_, I, O>,
         algebra: &mut Algebra<'_>,
-    ) -> Result<Self> {
-        let tensors = request.inputs.iter().map(|input| input.as_slice().len());
-        places::check_tensor_count(tensors.chain(request.outputs.iter().map(|output| output.given().len())).sum())?;
-        let inputs: SmallVec<[_; 8]> = request.inputs.iter().map(|input| input.map_ref(Describe::spec)).collect();
-        let outputs: SmallVec<[_; 8]> = request.outputs.iter().map(|output| output.map_ref(Describe::spec)).collect();
-
-        let mut plan = Self::from_specs(op, &inputs, &outputs, request.omitted, algebra)?;
-        request.all_keys(|key| {
-            plan.keys.push(key);
-            true
-        });
-        if plan.keys.iter().all(|key| key.is_known()) {
-            (plan.op_id, plan.arity) = (op.id(), request.arity());
-        }
-        Ok(plan)
+    ) -> Result<()> {
+        self.op_id = 0;
+        self.decide(op, request, algebra).map(|()| self.answer(op, request))
     }
 
-    fn from_specs(
+    #[inline(never)]
+    fn decide<I: Describe, O: Describe>(
+        &mut self,
         op: &BoundOp,
-        inputs: &[Argument<TensorSpec>],
-        outputs: &[Output<TensorSpec>],
+        request: Request<'_, I, O>,
+        algebra: &mut Algebra<'_>,
+    ) -> Result<()> {
+        let tensors = request.inputs.iter().map(|input| input.as_slice().len());
+        places::check_tensor_count(tensors.chain(request.outputs.iter().map(|output| output.given().len())).sum())?;
+        // Collecting them would build each list elsewhere, and then move it.
+        let mut inputs = SmallVec::<[_; 8]>::new();
+        for input in request.inputs {
+            inputs.push(input.map_ref(I::spec_ref));
+        }
+        let mut outputs = SmallVec::<[_; 4]>::new();
+        for output in request.outputs {
+            outputs.push(output.map_ref(O::spec_ref));
+        }
+        self.decide_from_specs(op, &inputs, &outputs, request.omitted, algebra)
+    }
+
+    /// Notes the request for which all has been decided.
+    #[inline]
+    fn answer<I: Describe, O: Describe>(&mut self, op: &BoundOp, request: Request<'_, I, O>) {
+        self.arity = request.arity();
+        self.keys.clear();
+        request.all_keys(|key| {
+            self.keys.push(key);
+            true
+        });
+        self.op_id = if self.keys.iter().all(|key| key.is_known()) { op.id() } else { 0 };
+        select::log(op, self.kernel);
+    }
+
+    fn decide_from_specs(
+        &mut self,
+        op: &BoundOp,
+        given: &[Argument<SpecRef<'_>>],
+        outputs: &[Output<SpecRef<'_>>],
         omitted: Omitted,
         algebra: &mut Algebra<'_>,
-    ) -> Result<Self> {
+    ) -> Result<()> {
+        self.inputs.clear();
+        self.outputs.clear();
+        self.list_lengths.clear();
         let mut sizes = sizes::Sizes::new(op, algebra);
-        let inputs = inputs::Inputs::check(op, inputs, outputs, &mut sizes)?;
-        let outputs::Inferred { device, mut places, list_lengths } =
-            outputs::infer(op, &inputs, outputs, omitted, &mut sizes)?;
-        let kernel = select::kernel(op, device, &inputs, &places)?;
+        let mut inputs = inputs::Inputs::new(op, &mut self.inputs);
+        inputs.check(op, given, outputs, &mut sizes)?;
+        self.list_lengths.extend(inputs.list_lengths.iter().copied());
+        let mut inference = outputs::Inference::new(op, &inputs, &mut sizes);
+        self.device = inference.infer(outputs, omitted, &mut self.outputs, &mut self.list_lengths)?;
+        self.kernel = select::kernel(op, self.device, &inputs, &self.outputs)?;
 
-        let schema = &op.schema().kernels[kernel];
-        places.iter_mut().try_for_each(|place| select::fit_output(op, schema, place))?;
-        let inputs::Inputs { places: mut input_places, list_lengths: mut all_lengths, .. } = inputs;
-        input_places.iter_mut().for_each(|place| place.takes = Takes::of(&schema.inputs[place.argument]));
-        all_lengths.extend(list_lengths);
-        Ok(Self {
-            op_id: 0,
-            arity: 0,
-            keys: SmallVec::new(),
-            kernel,
-            device,
-            kernel_device: if schema.device == device.kind() { device } else { Device::Cpu },
-            mutates: op.schema().mutates(),
-            inputs: input_places,
-            outputs: places,
-            list_lengths: all_lengths,
-        })
+        let schema = &op.schema().kernels[self.kernel];
+        self.outputs.iter_mut().try_for_each(|place| select::fit_output(op, schema, place))?;
+        inputs.places.iter_mut().for_each(|place| place.takes = Takes::of(&schema.inputs[place.argument]));
+        self.kernel_device = if schema.device == self.device.kind() { self.device } else { Device::Cpu };
+        self.mutates = op.schema().mutates();
+        Ok(())
+    }
+
+    /// Whether its keys tell all, so that it can answer a later request.
+    #[inline]
+    pub(crate) fn is_reusable(&self) -> bool {
+        self.op_id != 0
     }
 
     /// The keys of the inputs, and those of the outputs, of a plan that has no list.

@@ -1,68 +1,19 @@
 //! Infers a call's outputs from hooks and declarations, and checks those that the caller gave.
 
-use opdock_abi::manifest::{ArgSchema, Hook};
+use opdock_abi::manifest::{ArgSchema, Hook, OpSchema};
 use opdock_abi::{DType, Device, Dim, ElementType, Format, Layout, MAX_RANK, MAX_TENSORS, Value};
-use smallvec::SmallVec;
 
 use super::inputs::{Declared, Inputs};
 use super::places::{OutputPlace, Takes, check_tensor_count};
 use super::{Omitted, select, sizes::Sizes};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::ffi::HookAnswer;
+use crate::load::Rule;
 use crate::plugin::Binding;
-use crate::tensor::{Key, Shape, sealed::Keyed};
+use crate::tensor::{Key, Keyed, Shape, SpecRef};
 use crate::{BoundOp, Output, TensorSpec};
 
-type Answers = SmallVec<[HookAnswer; 4]>;
-
-pub(super) struct Inferred {
-    pub(super) device: Device,
-    pub(super) places: SmallVec<[OutputPlace; 4]>,
-    pub(super) list_lengths: SmallVec<[u32; 4]>,
-}
-
-pub(super) fn infer<'a>(
-    op: &'a BoundOp,
-    inputs: &Inputs<'a>,
-    requests: &[Output<TensorSpec>],
-    omitted: Omitted,
-    sizes: &mut Sizes<'a, '_>,
-) -> Result<Inferred> {
-    let mut inference = Inference { op, inputs, sizes };
-    inference.ask(Hook::Validate, Some(0))?;
-    let device = inference.device()?;
-    let (lengths, shapes) = inference.lengths_and_shapes()?;
-    let count = lengths.iter().sum();
-    let answers = [shapes, inference.ask(Hook::DType, Some(count))?, inference.ask(Hook::Format, Some(count))?];
-
-    let mut inferred = Inferred { device, places: SmallVec::new(), list_lengths: SmallVec::new() };
-    let mut answered = 0;
-    for (argument, (schema, &length)) in op.schema().outputs.iter().zip(&lengths).enumerate() {
-        let unasked = schema.intermediate || omitted == Omitted::Skip;
-        let request = requests.get(argument).unwrap_or(if unasked { &Output::Skip } else { &Output::Allocate });
-        let start = inferred.places.len();
-        let mut add = || {
-            check_request(schema, request, length)?;
-            let skipped_list = schema.list && matches!(request, Output::Skip);
-            for item in (0..length).filter(|_| !skipped_list) {
-                let answers = answers.each_ref().map(|answers| answers.get(answered + item));
-                let place = inference.place(argument, item, request, answers, device)?;
-                if place.spec.is_some() || !schema.list {
-                    inferred.places.push(place);
-                }
-            }
-            Ok(())
-        };
-        add().map_err(|failure: Error| failure.about("output", &schema.name))?;
-        if schema.list {
-            inferred.list_lengths.push((inferred.places.len() - start) as u32);
-        }
-        answered += length;
-    }
-    Ok(inferred)
-}
-
-fn check_request(schema: &ArgSchema, request: &Output<TensorSpec>, length: usize) -> Result<()> {
+fn check_request(schema: &ArgSchema, request: &Output<SpecRef<'_>>, length: usize) -> Result<()> {
     match request {
         Output::Allocate => {}
         Output::Skip => ensure!(schema.optional || schema.intermediate, WrongType, "it is required"),
@@ -76,18 +27,98 @@ fn check_request(schema: &ArgSchema, request: &Output<TensorSpec>, length: usize
     Ok(())
 }
 
-struct Inference<'a, 'b, 'c> {
+pub(super) struct Inference<'a, 'b, 'c> {
     op: &'a BoundOp,
+    schema: &'a OpSchema,
+    /// Of the outputs.
+    rules: &'a [Rule],
     inputs: &'c Inputs<'a>,
     sizes: &'c mut Sizes<'a, 'b>,
 }
 
-impl<'a> Inference<'a, '_, '_> {
-    /// The answers of a hook, or none if the op does not have it.
-    fn ask(&mut self, hook: Hook, count: Option<usize>) -> Result<Answers> {
-        if !self.op.schema().hooks.contains(&hook) {
-            return Ok(Answers::new());
+/// What an op's hooks have said of a call. Each list has an answer for each place, or none.
+#[derive(Default)]
+struct Answers {
+    shapes: Vec<HookAnswer>,
+    elements: Vec<HookAnswer>,
+    layouts: Vec<HookAnswer>,
+    /// The length of a list of outputs that declares none.
+    list_length: usize,
+}
+
+impl<'a, 'b, 'c> Inference<'a, 'b, 'c> {
+    #[inline(always)]
+    pub(super) fn new(op: &'a BoundOp, inputs: &'c Inputs<'a>, sizes: &'c mut Sizes<'a, 'b>) -> Self {
+        Self { op, schema: op.schema(), rules: &op.op().rules().outputs, inputs, sizes }
+    }
+
+    /// Adds the outputs' places, and the length of each list among them. Returns the call's device.
+    pub(super) fn infer(
+        &mut self,
+        requests: &[Output<SpecRef<'_>>],
+        omitted: Omitted,
+        places: &mut Vec<OutputPlace>,
+        list_lengths: &mut Vec<u32>,
+    ) -> Result<Device> {
+        let mut answers = Answers::default();
+        let device = if self.schema.hooks.is_empty() {
+            self.count_places()?;
+            self.device_of_inputs()
+        } else {
+            self.ask_hooks(&mut answers)?
+        };
+
+        let mut answered = 0;
+        for (argument, schema) in self.schema.outputs.iter().enumerate() {
+            let unasked = schema.intermediate || omitted == Omitted::Skip;
+            let request = requests.get(argument).unwrap_or(if unasked { &Output::Skip } else { &Output::Allocate });
+            let length = self.declared_length(schema)?.unwrap_or(answers.list_length);
+            let start = places.len();
+            let mut add = || {
+                check_request(schema, request, length)?;
+                let skipped_list = schema.list && matches!(request, Output::Skip);
+                for item in 0..if skipped_list { 0 } else { length } {
+                    let at = answered + item;
+                    let answers = [answers.shapes.get(at), answers.elements.get(at), answers.layouts.get(at)];
+                    self.add_place(argument, item, request, answers, device, places)?;
+                }
+                Ok(())
+            };
+            add().map_err(|failure: Error| failure.about("output", &schema.name))?;
+            if schema.list {
+                list_lengths.push((places.len() - start) as u32);
+            }
+            answered += length;
         }
+        Ok(device)
+    }
+
+    /// Returns the call's device.
+    #[inline(never)]
+    fn ask_hooks(&mut self, answers: &mut Answers) -> Result<Device> {
+        self.ask(Hook::Validate, Some(0))?;
+        let device = self.device()?;
+        let (known, unknown_lists) = self.count_places()?;
+        answers.shapes = self.ask(Hook::Shape, (unknown_lists == 0).then_some(known))?;
+        let given = answers.shapes.len();
+        let is_enough = unknown_lists == 0 || given >= known;
+        ensure!(is_enough, Contract, "the shape hook gave {given} answers, where {known} are needed");
+        check_tensor_count(self.inputs.places.len() + given)?;
+
+        answers.list_length = given.saturating_sub(known);
+        let count = known + unknown_lists * answers.list_length;
+        answers.elements = self.ask(Hook::DType, Some(count))?;
+        answers.layouts = self.ask(Hook::Format, Some(count))?;
+        Ok(device)
+    }
+
+    /// The answers of a hook, or none if the op does not have it.
+    #[inline(always)]
+    fn ask(&mut self, hook: Hook, count: Option<usize>) -> Result<Vec<HookAnswer>> {
+        if self.schema.hooks.contains(&hook) { self.run_hook(hook, count) } else { Ok(Vec::new()) }
+    }
+
+    fn run_hook(&mut self, hook: Hook, count: Option<usize>) -> Result<Vec<HookAnswer>> {
         let Inputs { specs, list_lengths, .. } = self.inputs;
         let (outputs, algebra) = (count.unwrap_or(0), &mut *self.sizes.algebra);
         let answers = match self.op.binding() {
@@ -115,12 +146,15 @@ impl<'a> Inference<'a, '_, '_> {
         Ok(answers)
     }
 
+    fn device_of_inputs(&self) -> Device {
+        self.inputs.first_on_device.map_or(Device::Cpu, |first| first.spec.device)
+    }
+
     fn device(&mut self) -> Result<Device> {
-        let first = self.inputs.first_on_device();
         let Some(&HookAnswer::Device(device)) = self.ask(Hook::Device, Some(1))?.first() else {
-            return Ok(first.map_or(Device::Cpu, |first| first.spec.device));
+            return Ok(self.device_of_inputs());
         };
-        match first.filter(|first| first.spec.device != device) {
+        match self.inputs.first_on_device.filter(|first| first.spec.device != device) {
             Some(first) => {
                 Err(error!(WrongValue, "the device hook chose {device}, but it is on {}", first.spec.device)
                     .about("input", first.name))
@@ -129,30 +163,28 @@ impl<'a> Inference<'a, '_, '_> {
         }
     }
 
-    /// How many places each output has, and the shape hook's answers, which may be what tells.
-    fn lengths_and_shapes(&mut self) -> Result<(SmallVec<[usize; 8]>, Answers)> {
-        let declared = self.op.schema().outputs.iter().map(|output| self.declared_length(output));
-        let declared = declared.collect::<Result<SmallVec<[_; 8]>>>()?;
-        let known: usize = declared.iter().flatten().sum();
-        check_tensor_count(self.inputs.places.len() + known)?;
-
-        let shapes = self.ask(Hook::Shape, declared.iter().all(Option::is_some).then_some(known))?;
-        let mut lengths = SmallVec::new();
-        for length in declared {
-            let length = length.or(shapes.len().checked_sub(known));
-            lengths.push(length.ok_or_else(|| {
-                error!(Contract, "the shape hook gave {} answers, where {known} are needed", shapes.len())
-            })?);
+    /// How many places the outputs are declared to have, and how many lists leave their length to the shape hook.
+    #[inline(always)]
+    fn count_places(&self) -> Result<(usize, usize)> {
+        let (mut known, mut unknown_lists) = (0, 0);
+        for output in &self.schema.outputs {
+            match self.declared_length(output)? {
+                Some(length) => known += length,
+                None => unknown_lists += 1,
+            }
         }
-        check_tensor_count(self.inputs.places.len() + shapes.len())?;
-        Ok((lengths, shapes))
+        check_tensor_count(self.inputs.places.len() + known)?;
+        Ok((known, unknown_lists))
     }
 
+    #[inline(always)]
     fn declared_length(&self, output: &ArgSchema) -> Result<Option<usize>> {
-        let schema = self.op.schema();
-        let Some(name) = schema.length_source(output).filter(|_| output.list) else {
-            return Ok((!output.list).then_some(1));
-        };
+        if output.list { self.declared_list_length(output) } else { Ok(Some(1)) }
+    }
+
+    fn declared_list_length(&self, output: &ArgSchema) -> Result<Option<usize>> {
+        let schema = self.schema;
+        let Some(name) = schema.length_source(output) else { return Ok(None) };
         let length = match (schema.input_index(name), self.op.param(name)) {
             (Some(input), _) => self.inputs.length(input) as i128,
             (_, Some(Value::List(items))) => items.len() as i128,
@@ -166,73 +198,91 @@ impl<'a> Inference<'a, '_, '_> {
         Ok(Some(length))
     }
 
-    fn place(
+    /// An item of a list that turns out absent gets no place.
+    fn add_place(
         &mut self,
         argument: usize,
         item: usize,
-        request: &Output<TensorSpec>,
+        request: &Output<SpecRef<'_>>,
         [shape, element, layout]: [Option<&HookAnswer>; 3],
         device: Device,
-    ) -> Result<OutputPlace> {
-        let (schema, rule) = (&self.op.schema().outputs[argument], &self.op.op().rules().outputs[argument]);
+        places: &mut Vec<OutputPlace>,
+    ) -> Result<()> {
+        let (schema, rule) = (&self.schema.outputs[argument], &self.rules[argument]);
         let (declared, given) = (Declared { schema, rule, item }, request.given().get(item));
         let input_place = |input| self.inputs.related(declared, input).map(|related| related.place);
         let (reuses, structure_of) = (input_place(rule.reuses), input_place(rule.structure_of));
 
-        let mut spec = None;
-        if !matches!(request, Output::Skip) {
-            if let Some(shape) = self.shape(declared, shape)? {
-                let (element, layout) = (self.element(declared, element)?, self.layout(declared, argument, layout)?);
-                ensure!(
-                    layout == Layout::Dense || shape.len() == 2,
-                    WrongValue,
-                    "a sparse tensor has rank 2, not shape {shape:?}"
-                );
-                spec = Some(TensorSpec { shape, element, layout, device });
-            }
-            let may_vanish = (schema.optional || schema.intermediate) && given.is_none();
-            ensure!(spec.is_some() || may_vanish, WrongValue, "its shape comes from an input that is absent");
-        }
-        if let (Some(given), Some(spec)) = (given, &spec) {
-            self.check_given(given, spec)
-                .map_err(|e| if schema.list { e.within(format_args!("item {item}")) } else { e })?;
-        }
-        Ok(OutputPlace {
+        places.push(OutputPlace {
             argument,
             item,
-            key: spec.as_ref().map_or(Key::ABSENT, Keyed::key),
-            spec,
+            spec: None,
+            key: Key::ABSENT,
             given: given.is_some(),
             by_kernel: false,
             takes: Takes::default(),
             reuses,
             structure_of,
-        })
+        });
+        let Some(place) = places.last_mut().filter(|_| !matches!(request, Output::Skip)) else { return Ok(()) };
+
+        // It is filled where it lies, since moving it would cost more than all the checks.
+        let spec = place.spec.insert(TensorSpec {
+            shape: Shape::new(),
+            element: DType::F32.into(),
+            layout: Layout::Dense,
+            device,
+        });
+        if !self.shape(declared, shape, &mut spec.shape)? {
+            let may_vanish = (schema.optional || schema.intermediate) && given.is_none();
+            ensure!(may_vanish, WrongValue, "its shape comes from an input that is absent");
+            place.spec = None;
+            if schema.list {
+                places.pop();
+            }
+            return Ok(());
+        }
+        spec.element = self.element(declared, element)?;
+        spec.layout = self.layout(declared, argument, layout)?;
+        let has_its_rank = spec.layout == Layout::Dense || spec.shape.len() == 2;
+        ensure!(has_its_rank, WrongValue, "a sparse tensor has rank 2, not shape {:?}", spec.shape);
+        match given {
+            Some(given) => self
+                .check_given(given, spec)
+                .map_err(|e| if schema.list { e.within(format_args!("item {item}")) } else { e })?,
+            None => place.key = spec.key(),
+        }
+        Ok(())
     }
 
-    fn shape(&mut self, declared: Declared<'a>, answer: Option<&HookAnswer>) -> Result<Option<Shape>> {
+    /// Fills the empty `shape`, and says whether it could. It cannot if that needs an input that is absent.
+    #[inline(always)]
+    fn shape(&mut self, declared: Declared<'a>, answer: Option<&HookAnswer>, shape: &mut Shape) -> Result<bool> {
         let source = self.inputs.related(declared, declared.rule.shape_of);
         if declared.rule.shape_of.is_some() && source.is_none() {
-            return Ok(None);
+            return Ok(false);
         }
-        if let Some(HookAnswer::Shape(shape)) = answer {
-            let valid = shape.iter().all(|&dim| dim == Dim::DATA_DEPENDENT || self.sizes.algebra.is_size(dim));
-            ensure!(valid, Contract, "the shape hook gave {shape:?}, which is no shape");
+        if let Some(HookAnswer::Shape(answer)) = answer {
+            let valid = answer.iter().all(|&dim| dim == Dim::DATA_DEPENDENT || self.sizes.algebra.is_size(dim));
+            ensure!(valid, Contract, "the shape hook gave {answer:?}, which is no shape");
             let is_fixed = declared.rule.pattern.is_some() || source.is_some();
-            self.inputs.check_shape(declared, shape, self.sizes).map_err(broken_by(Hook::Shape, is_fixed))?;
-            return Ok(Some(shape.clone()));
+            self.inputs.check_shape(declared, answer, self.sizes).map_err(broken_by(Hook::Shape, is_fixed))?;
+            shape.extend_from_slice(answer);
+            return Ok(true);
         }
-        let shape = match (&declared.rule.pattern, source.or(self.inputs.first())) {
-            (Some(pattern), _) => self.sizes.shape(pattern)?,
-            (None, Some(source)) => Some(source.spec.shape.clone()),
-            (None, None) => Some(Shape::from_slice(&[1.into()])),
-        };
-        if let Some(shape) = &shape {
-            ensure!(shape.len() <= MAX_RANK, Limit, "it would have rank {}; the limit is {MAX_RANK}", shape.len());
-            let rank = declared.schema.rank.map_or(shape.len(), |rank| rank as usize);
-            ensure!(shape.len() == rank, WrongValue, "it has rank {rank}, but its shape comes to {shape:?}");
+        match (&declared.rule.pattern, source.or(self.inputs.first)) {
+            (Some(pattern), _) => {
+                if !self.sizes.shape(pattern, shape)? {
+                    return Ok(false);
+                }
+            }
+            (None, Some(source)) => shape.extend_from_slice(source.spec.dims()),
+            (None, None) => shape.push(1.into()),
         }
-        Ok(shape)
+        ensure!(shape.len() <= MAX_RANK, Limit, "it would have rank {}; the limit is {MAX_RANK}", shape.len());
+        let rank = declared.schema.rank.map_or(shape.len(), |rank| rank as usize);
+        ensure!(shape.len() == rank, WrongValue, "it has rank {rank}, but its shape comes to {shape:?}");
+        Ok(true)
     }
 
     fn element(&self, declared: Declared<'_>, answer: Option<&HookAnswer>) -> Result<ElementType> {
@@ -243,11 +293,11 @@ impl<'a> Inference<'a, '_, '_> {
                 .map(|()| element)
                 .map_err(broken_by(Hook::DType, declared.rule.dtype_of.is_some()));
         }
-        let first = self.inputs.first().map(|first| first.spec.element);
+        let first = || self.inputs.first.map(|first| first.spec.element);
         Ok(match (self.inputs.related(declared, declared.rule.dtype_of), declared.schema.dtypes.as_slice()) {
             (Some(source), _) => source.spec.element,
-            (None, &[only]) => first.filter(|first| first.dtype() == only).unwrap_or(only.into()),
-            (None, _) => first.unwrap_or(DType::F32.into()),
+            (None, &[only]) => first().filter(|first| first.dtype() == only).unwrap_or(only.into()),
+            (None, _) => first().unwrap_or(DType::F32.into()),
         })
     }
 
@@ -264,16 +314,16 @@ impl<'a> Inference<'a, '_, '_> {
             (None, &[Format::Dense]) => Layout::Dense,
             // The format is declared, and its index dtype is that of the kernel for these inputs.
             (None, &[_]) => {
-                let kernels = &self.op.schema().kernels;
+                let kernels = &self.schema.kernels;
                 let kernel =
                     kernels.iter().find(|kernel| select::takes_inputs(kernel, self.inputs)).or(kernels.first());
                 kernel.map_or(Layout::Dense, |kernel| kernel.outputs[argument].layout())
             }
-            (None, _) => self.inputs.first().map_or(Layout::Dense, |first| first.spec.layout),
+            (None, _) => self.inputs.first.map_or(Layout::Dense, |first| first.spec.layout),
         })
     }
 
-    fn check_given(&mut self, given: &TensorSpec, wanted: &TensorSpec) -> Result<()> {
+    fn check_given(&mut self, given: &SpecRef<'_>, wanted: &TensorSpec) -> Result<()> {
         ensure!(given.device == wanted.device, WrongValue, "expected device {}, got {}", wanted.device, given.device);
         ensure!(given.element == wanted.element, WrongType, "expected dtype {}, got {}", wanted.element, given.element);
         ensure!(given.layout == wanted.layout, WrongType, "expected format {}, got {}", wanted.layout, given.layout);

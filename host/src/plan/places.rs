@@ -53,7 +53,7 @@ pub(crate) struct OutputPlace {
     pub(crate) argument: usize,
     pub(crate) item: usize,
     pub(crate) spec: Option<TensorSpec>,
-    /// Of `spec`.
+    /// Of `spec`, unless the tensor is given, and so has a key of its own.
     pub(crate) key: Key,
     pub(crate) given: bool,
     /// The kernel asks for its memory.
@@ -74,7 +74,11 @@ impl InputPlace {
 impl OutputPlace {
     /// Whether it is known to have no elements.
     pub(super) fn is_empty(&self) -> bool {
-        !self.by_kernel && self.spec.as_ref().is_some_and(|spec| spec.dims().contains(&0.into()))
+        !self.by_kernel
+            && self
+                .spec
+                .as_ref()
+                .is_some_and(|spec| spec.dims().iter().fold(false, |any, &dim| any | (dim.to_raw() == 0)))
     }
 }
 

@@ -5,6 +5,7 @@ use opdock_abi::{DType, Device, Dim, Layout};
 
 use super::{OutputPlace, Takes, inputs::Inputs};
 use crate::error::{Error, Result, comma_list, ensure, error};
+use crate::tensor::{Keyed, SpecRef};
 use crate::{Argument, BoundOp, Describe, Op, TensorSpec};
 
 impl Op {
@@ -12,7 +13,7 @@ impl Op {
     #[doc(hidden)]
     pub fn kernels_taking(&self, inputs: &[Argument<impl Describe>]) -> Vec<&KernelSchema> {
         let takes_all = |(key, input): (_, &Argument<_>)| {
-            input.as_slice().iter().all(|tensor| takes(key, Some(&Describe::spec(tensor))))
+            input.as_slice().iter().all(|tensor| takes(key, &Keyed::spec_ref(tensor)))
         };
         self.schema().kernels.iter().filter(|kernel| kernel.inputs.iter().zip(inputs).all(takes_all)).collect()
     }
@@ -26,12 +27,21 @@ impl Op {
     }
 }
 
-fn takes(key: &KernelArg, spec: Option<&TensorSpec>) -> bool {
-    spec.is_none_or(|spec| key.dtype == spec.dtype() && key.layout() == spec.layout)
+#[inline(always)]
+fn takes(key: &KernelArg, spec: &SpecRef<'_>) -> bool {
+    key.dtype == spec.dtype() && key.layout() == spec.layout
 }
 
+#[inline(always)]
+fn takes_outputs(kernel: &KernelSchema, outputs: &[OutputPlace]) -> bool {
+    let fits = |place: &OutputPlace, spec: &TensorSpec| takes(&kernel.outputs[place.argument], &spec.spec_ref());
+    outputs.iter().all(|place| place.spec.as_ref().is_none_or(|spec| fits(place, spec)))
+}
+
+#[inline(always)]
 pub(super) fn takes_inputs(kernel: &KernelSchema, inputs: &Inputs<'_>) -> bool {
-    inputs.places.iter().zip(&inputs.specs).all(|(place, spec)| takes(&kernel.inputs[place.argument], *spec))
+    let mut places = inputs.places.iter().zip(&inputs.specs);
+    places.all(|(place, spec)| spec.is_none_or(|spec| takes(&kernel.inputs[place.argument], spec)))
 }
 
 /// The position of the first kernel that takes every tensor that is present.
@@ -40,24 +50,26 @@ pub(super) fn kernel(op: &BoundOp, device: Device, inputs: &Inputs<'_>, outputs:
     let is_reachable = device == Device::Cpu || !op.op().plugin().is_isolated();
     ensure!(is_reachable, Unsupported, "the call is on {device}, and an isolated plugin runs on the CPU only");
     let on = |kind| {
-        schema.kernels.iter().position(|kernel| {
-            kernel.device == kind
-                && takes_inputs(kernel, inputs)
-                && outputs.iter().all(|place| takes(&kernel.outputs[place.argument], place.spec.as_ref()))
-        })
+        let fits = |kernel: &KernelSchema| takes_inputs(kernel, inputs) && takes_outputs(kernel, outputs);
+        schema.kernels.iter().position(|kernel| kernel.device == kind && fits(kernel))
     };
     let position = on(device.kind()).or_else(|| op.falls_back_to_cpu().then(|| on(DeviceKind::Cpu))?);
     let position = position.ok_or_else(|| no_kernel(op, device, inputs, outputs))?;
     let kernel = &schema.kernels[position];
     ensure!(!kernel.trimmed, Trimmed, "its kernel {} was trimmed from this build", schema.describe_kernel(kernel));
-    tracing::debug!(op = %op.op(), kernel = %schema.describe_kernel(kernel), "selected a kernel");
     Ok(position)
+}
+
+#[inline]
+pub(super) fn log(op: &BoundOp, kernel: usize) {
+    let describe = || op.schema().describe_kernel(&op.schema().kernels[kernel]);
+    tracing::debug!(op = %op.op(), kernel = %describe(), "selected a kernel");
 }
 
 #[cold]
 fn no_kernel(op: &BoundOp, device: Device, inputs: &Inputs<'_>, outputs: &[OutputPlace]) -> Error {
     let schema = op.schema();
-    let describe = |name: &str, spec: &TensorSpec| match spec.layout {
+    let describe = |name: &str, spec: &SpecRef<'_>| match spec.layout {
         Layout::Dense => format!("{name}: {}", spec.dtype()),
         sparse => format!("{name}: {sparse} {}", spec.dtype()),
     };
@@ -66,7 +78,7 @@ fn no_kernel(op: &BoundOp, device: Device, inputs: &Inputs<'_>, outputs: &[Outpu
         ins.filter_map(|(place, spec)| Some(describe(&schema.inputs[place.argument].name, (*spec)?))).collect();
     let mut outs: Vec<_> = outputs
         .iter()
-        .filter_map(|place| Some(describe(&schema.outputs[place.argument].name, place.spec.as_ref()?)))
+        .filter_map(|place| Some(describe(&schema.outputs[place.argument].name, &place.spec.as_ref()?.spec_ref())))
         .collect();
     ins.dedup();
     outs.dedup();
@@ -76,6 +88,7 @@ fn no_kernel(op: &BoundOp, device: Device, inputs: &Inputs<'_>, outputs: &[Outpu
 }
 
 /// Notes how the kernel takes an output, and checks that somebody can allocate it.
+#[inline]
 pub(super) fn fit_output(op: &BoundOp, kernel: &KernelSchema, place: &mut OutputPlace) -> Result<()> {
     let Some(spec) = &place.spec else { return Ok(()) };
     let key = kernel.outputs[place.argument];

@@ -24,6 +24,7 @@ struct Named<'a> {
 }
 
 impl<'a, 'b> Sizes<'a, 'b> {
+    #[inline(always)]
     pub(super) fn new(op: &'a BoundOp, algebra: &'a mut Algebra<'b>) -> Self {
         Self { op, algebra, named: SmallVec::new(), ellipsis: None }
     }
@@ -39,7 +40,7 @@ impl<'a, 'b> Sizes<'a, 'b> {
             let dims;
             (dims, rest) = rest.split_at(if *axis == Axis::Ellipsis { spare } else { 1 });
             match (axis, &self.ellipsis) {
-                (Axis::Ellipsis, None) => self.ellipsis = Some((dims.into(), argument)),
+                (Axis::Ellipsis, None) => self.ellipsis = Some((Shape::from_slice(dims), argument)),
                 (Axis::Ellipsis, Some((known, source))) if !self.algebra.require_same_shape(known, dims)? => {
                     return Err(mismatch(&format!(" with ... = {known:?} from `{source}`")));
                 }
@@ -82,15 +83,14 @@ impl<'a, 'b> Sizes<'a, 'b> {
         Ok(())
     }
 
-    /// The shape that an output's pattern gives, unless it needs an argument that is absent.
-    pub(super) fn shape(&mut self, pattern: &Pattern) -> Result<Option<Shape>> {
-        let mut shape = Shape::new();
+    /// Adds the sizes that an output's pattern gives, and says whether it could: it may need an argument that is absent.
+    pub(super) fn shape(&mut self, pattern: &Pattern, shape: &mut Shape) -> Result<bool> {
         for axis in pattern.axes() {
             match (axis, &self.ellipsis) {
                 (Axis::Ellipsis, Some((dims, _))) => shape.extend_from_slice(dims),
-                (Axis::Ellipsis, None) => return Ok(None),
+                (Axis::Ellipsis, None) => return Ok(false),
                 (Axis::Size(expr), _) => {
-                    let Some(size) = self.evaluate(expr)? else { return Ok(None) };
+                    let Some(size) = self.evaluate(expr)? else { return Ok(false) };
                     ensure!(
                         size.as_number().is_none_or(|size| size >= 0),
                         WrongValue,
@@ -101,7 +101,7 @@ impl<'a, 'b> Sizes<'a, 'b> {
                 _ => shape.push(Dim::DATA_DEPENDENT),
             }
         }
-        Ok(Some(shape))
+        Ok(true)
     }
 
     fn evaluate(&mut self, expr: &Expr) -> Result<Option<Dim>> {

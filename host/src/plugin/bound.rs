@@ -58,9 +58,10 @@ pub(crate) struct Backward {
     pub(crate) wiring: BackwardWiring,
 }
 
-/// Aligned so that reading it does not fight over a cache line with the threads that count references to it.
-#[repr(align(64))]
+#[repr(C)]
 struct Shared {
+    /// Keeps the rest off the cache line of the count of references, which threads write. Aligned memory is slow to get.
+    _gap: [u64; 7],
     binding: Binding,
     op: Op,
     params: Vec<Option<Value>>,
@@ -80,7 +81,7 @@ impl BoundOp {
 
         let schema = op.schema();
         ensure!(!schema.trimmed, Trimmed, "the op was trimmed from this build of the plugin");
-        let mut params = vec![None; schema.params.len()];
+        let mut params: Vec<_> = schema.params.iter().map(|_| None).collect();
         for (name, value) in given {
             let index = op.param_index(name)?;
             let value = accept(op, &schema.params[index], value).map_err(|failure| failure.about("param", name))?;
@@ -101,7 +102,7 @@ impl BoundOp {
             (Home::Native(ops), index) => Binding::Native(Instance::bind(&ops[index], schema, &params)?),
             (Home::Isolated(workers), index) => Binding::Isolated(Remote::bind(workers, index, schema, &params)?),
         };
-        let shared = Shared { binding, op: op.clone(), params, backward: OnceLock::new() };
+        let shared = Shared { _gap: [0; _], binding, op: op.clone(), params, backward: OnceLock::new() };
         Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), shared: Arc::new(shared) })
     }
 
@@ -141,6 +142,12 @@ impl BoundOp {
     #[inline]
     pub(crate) fn id(&self) -> u64 {
         self.id
+    }
+
+    /// What all bindings of an op have in common, if they can share an outline of their plans.
+    #[inline]
+    pub(crate) fn outline_id(&self) -> Option<u64> {
+        self.op().rules().outline_id.map(|id| id | self.id & CPU_FALLBACK)
     }
 
     pub(crate) fn binding(&self) -> &Binding {

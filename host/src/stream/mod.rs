@@ -22,7 +22,7 @@ use task::{Promises, Task};
 use crate::cuda::{Gpu, Queue as CudaQueue, Submission};
 use crate::error::{Result, ensure};
 use crate::plan::{Omitted, Plan, Request};
-use crate::tensor::sealed::Keyed;
+use crate::tensor::Keyed;
 use crate::{Access, Argument, BoundOp, CallOptions, Cancellation, Describe, Output, Outputs, TensorSpec, TensorView};
 
 /// Work that runs in the order in which it was submitted, while the caller goes on. Clones are the same stream.
@@ -150,7 +150,10 @@ impl Stream {
                         promises.push(promise);
                         Pending::queued(claim, spec, key)
                     };
-                    let mut results = plan.gather(op, |_, place| Some(promise(place.spec.as_ref()?, place.key)));
+                    let mut results = plan.gather(op, |_, place| {
+                        let given = task.outputs.get(place.argument).and_then(|output| output.given().get(place.item));
+                        Some(promise(place.spec.as_ref()?, given.map_or(place.key, Keyed::key)))
+                    });
                     for (position, _) in op.schema().mutated_inputs() {
                         let input = task.inputs.get(position).unwrap_or(&Argument::Absent);
                         results.push(input.map_ref(|tensor| promise(&tensor.spec(), tensor.key())));

@@ -7,8 +7,8 @@ use std::{fmt, sync::Arc};
 use super::{event::Event, signal::Claim};
 use crate::cuda::Queue;
 use crate::error::Result;
-use crate::tensor::{Key, sealed::Keyed};
-use crate::{Argument, Describe, Layout, Tensor, TensorSpec};
+use crate::tensor::{Key, Keyed, SpecRef};
+use crate::{Argument, Describe, Device, Dim, Layout, Tensor, TensorSpec};
 
 /// A tensor that queued work may not have computed yet. It can be an input on any stream at once.
 ///
@@ -39,10 +39,8 @@ impl Pending {
     /// `key` is that of `spec`.
     #[inline]
     pub(super) fn queued(claim: Claim, spec: &TensorSpec, key: Key) -> Self {
-        Self(State::Queued(
-            claim,
-            if key.is_plain() { Expected::Plain(key) } else { Expected::Other(spec.clone().into()) },
-        ))
+        let tells_all = key.is_known() && key.is_plain();
+        Self(State::Queued(claim, if tells_all { Expected::Plain(key) } else { Expected::Other(spec.clone().into()) }))
     }
 
     pub(super) fn enqueued(tensor: Tensor, queue: &Arc<Queue>) -> Self {
@@ -178,17 +176,23 @@ impl Keyed for Pending {
             State::Queued(_, Expected::Other(spec)) => spec.key(),
         }
     }
-}
 
-impl Describe for Pending {
-    fn spec(&self) -> TensorSpec {
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
         match &self.0 {
-            State::Ready(tensor) | State::Enqueued(tensor, _, _) => tensor.spec(),
-            State::Queued(_, Expected::Plain(key)) => TensorSpec::new(key.sizes(), key.dtype()),
-            State::Queued(_, Expected::Other(spec)) => TensorSpec::clone(spec),
+            State::Ready(tensor) | State::Enqueued(tensor, _, _) => tensor.spec_ref(),
+            State::Queued(_, Expected::Plain(key)) => SpecRef {
+                dims: key.sizes().map(Dim::from).collect(),
+                element: key.dtype().into(),
+                layout: Layout::Dense,
+                device: Device::Cpu,
+            },
+            State::Queued(_, Expected::Other(spec)) => spec.spec_ref(),
         }
     }
 }
+
+impl Describe for Pending {}
 
 impl fmt::Debug for Pending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -49,7 +49,12 @@ impl<'a> Algebra<'a> {
         if a.as_number().is_some() && b.as_number().is_some() { Ok(false) } else { self.symbols()?.require_equal(a, b) }
     }
 
+    #[inline]
     pub(crate) fn require_same_shape(&mut self, a: &[Dim], b: &[Dim]) -> Result<bool> {
+        if a == b { Ok(true) } else { self.require_each_equal(a, b) }
+    }
+
+    fn require_each_equal(&mut self, a: &[Dim], b: &[Dim]) -> Result<bool> {
         a.iter().zip(b).try_fold(a.len() == b.len(), |same, (&a, &b)| Ok(same && self.require_equal(a, b)?))
     }
 
@@ -64,6 +69,7 @@ impl<'a> Algebra<'a> {
     }
 
     /// Whether `dim` can be the size of an axis.
+    #[inline]
     pub(crate) fn is_size(&self, dim: Dim) -> bool {
         dim.as_size().is_some() || dim.as_symbol().is_some() && self.0.is_some()
     }

@@ -141,7 +141,8 @@ impl<T> Output<T> {
         }
     }
 
-    pub(crate) fn map_ref<U>(&self, mut each: impl FnMut(&T) -> U) -> Output<U> {
+    #[inline]
+    pub(crate) fn map_ref<'a, U>(&'a self, mut each: impl FnMut(&'a T) -> U) -> Output<U> {
         match self {
             Self::Allocate => Output::Allocate,
             Self::Skip => Output::Skip,

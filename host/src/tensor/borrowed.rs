@@ -1,6 +1,6 @@
 //! The inputs of a call that may write into some of them.
 
-use super::{Argument, Describe, Input, Key, Tensor, TensorMut, TensorSpec, TensorView, sealed::Keyed};
+use super::{Argument, Describe, Input, Key, Keyed, SpecRef, Tensor, TensorMut, TensorView};
 
 /// One input of [`BoundOp::call_mut`](crate::BoundOp::call_mut): `tensor.mutated()`, or `tensor.input().into()`.
 pub type InputMut<'a> = Argument<Borrowed<'a>>;
@@ -60,10 +60,11 @@ impl Keyed for Borrowed<'_> {
     fn key(&self) -> Key {
         self.view().key()
     }
-}
 
-impl Describe for Borrowed<'_> {
-    fn spec(&self) -> TensorSpec {
-        self.view().spec()
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
+        self.view().spec_ref()
     }
 }
+
+impl Describe for Borrowed<'_> {}

@@ -1,11 +1,9 @@
 //! Copies between dense tensors with any strides and alignment.
 
-use std::ptr;
-
 use opdock_abi::{Device, Layout};
-use smallvec::SmallVec;
 
-use super::{Access, Tensor, TensorMut, TensorView, Workspace, geometry};
+use super::cpu_copy::{CpuCopy, ParallelFor, merged_axes};
+use super::{Access, Tensor, TensorMut, TensorView, Workspace};
 use crate::cuda::{self, Gpu, Submission};
 use crate::error::{Result, ensure};
 
@@ -29,6 +27,20 @@ impl TensorView<'_> {
         }
         let mut copy = workspace.temporary(self.shape(), self.element(), device)?;
         copy.to_mut().copy_from(self, workspace)?;
+        Ok(copy)
+    }
+
+    /// A contiguous copy of a dense tensor on the CPU, which this many threads share if it is large.
+    ///
+    /// # Safety
+    /// `parallel_for` must keep its contract.
+    pub(crate) unsafe fn copy_on_threads(&self, threads: usize, parallel_for: ParallelFor<'_>) -> Result<Tensor> {
+        ensure!((self.device, self.layout) == (Device::Cpu, Layout::Dense), Contract, "cannot copy {self:?} so");
+        let copy = Tensor::dirty(self.shape(), self.element(), Device::Cpu, None)?;
+        if !self.is_empty() {
+            // SAFETY: the copy is new, contiguous and of this tensor's type.
+            unsafe { CpuCopy::new(self, &copy)?.share(threads, parallel_for) };
+        }
         Ok(copy)
     }
 
@@ -61,18 +73,8 @@ impl TensorView<'_> {
             return unsafe { transfer(source, target, workspace) };
         }
 
-        let (axes, from, to) = (merged_axes(source, target), source.raw.data, target.raw.data);
-        // SAFETY: `axes` reaches just the elements of the two views, which are apart, on the CPU, and `N` bytes each.
-        unsafe {
-            match source.dtype.size() {
-                1 => copy_axes::<1>(&axes, from.cast(), to.cast()),
-                2 => copy_axes::<2>(&axes, from.cast(), to.cast()),
-                4 => copy_axes::<4>(&axes, from.cast(), to.cast()),
-                8 => copy_axes::<8>(&axes, from.cast(), to.cast()),
-                16 => copy_axes::<16>(&axes, from.cast(), to.cast()),
-                size => ensure!(false, Unsupported, "cannot copy elements of {size} bytes"),
-            }
-        }
+        // SAFETY: both were checked above, and the caller vouches for `target`.
+        unsafe { CpuCopy::new(source, target)?.run() };
         Ok(())
     }
 }
@@ -122,56 +124,6 @@ unsafe fn transfer(source: &TensorView<'_>, target: &TensorView<'_>, workspace: 
                 let axes: Vec<_> =
                     merged_axes(source, target).iter().map(|axis| [axis.size, axis.to, axis.from]).collect();
                 cuda::copy_strided(&work, target.as_ptr(), source.as_ptr(), source.dtype().size() as isize, &axes)
-            }
-        }
-    }
-}
-
-/// One axis of a copy, with its stride in elements on each side.
-#[derive(Clone, Copy)]
-struct CopyAxis {
-    size: isize,
-    from: isize,
-    to: isize,
-}
-
-/// The axes of two tensors of one shape, outermost first, with neighbours merged where both sides have no gap.
-fn merged_axes(source: &TensorView<'_>, target: &TensorView<'_>) -> SmallVec<[CopyAxis; 8]> {
-    let row_major = geometry::contiguous_strides(source.shape());
-    let strides = source.strides().unwrap_or(&row_major).iter().zip(target.strides().unwrap_or(&row_major));
-    let mut axes = SmallVec::<[CopyAxis; 8]>::new();
-    for (&size, (&from, &to)) in source.shape().iter().zip(strides).filter(|(size, _)| **size != 1) {
-        let size = size as isize;
-        match axes.last_mut() {
-            Some(outer) if (Some(outer.from), Some(outer.to)) == (from.checked_mul(size), to.checked_mul(size)) => {
-                *outer = CopyAxis { size: outer.size * size, from, to };
-            }
-            _ => axes.push(CopyAxis { size, from, to }),
-        }
-    }
-    axes
-}
-
-/// # Safety
-/// Each element that `axes` reaches must be readable from `from` and writable from `to`, with no overlap between them.
-unsafe fn copy_axes<const N: usize>(axes: &[CopyAxis], from: *const [u8; N], to: *mut [u8; N]) {
-    /// A transpose goes in tiles, so that each cache line is fetched once.
-    const TILE: isize = 32;
-
-    // SAFETY: every offset is an index below an axis's size times its stride. `[u8; N]` needs no alignment.
-    unsafe {
-        match *axes {
-            [] => *to = *from,
-            [CopyAxis { size, from: 1, to: 1 }] => ptr::copy_nonoverlapping(from, to, size as usize),
-            [axis] => (0..axis.size).for_each(|at| *to.offset(at * axis.to) = *from.offset(at * axis.from)),
-            [outer, inner] if inner.size > TILE && (outer.from == 1 || outer.to == 1) => {
-                for start in (0..inner.size).step_by(TILE as usize) {
-                    let tile = CopyAxis { size: TILE.min(inner.size - start), ..inner };
-                    copy_axes(&[outer, tile], from.offset(start * inner.from), to.offset(start * inner.to));
-                }
-            }
-            [outer, ref inner @ ..] => {
-                (0..outer.size).for_each(|at| copy_axes(inner, from.offset(at * outer.from), to.offset(at * outer.to)));
             }
         }
     }

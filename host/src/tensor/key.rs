@@ -2,7 +2,8 @@
 
 use opdock_abi::{DType, Device, IndexType, Layout};
 
-/// Equal keys mean equal arguments, exactly: this is no hash. What does not fit is [`Key::UNKNOWN`].
+/// Equal keys mean equal arguments, exactly: this is no hash. What does not fit has a key that is not
+/// [known](Key::is_known), and tells only whether it is plain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key(u64, u64);
 
@@ -34,10 +35,11 @@ impl Key {
             Device::Cuda(index) if index < 255 => Some(u64::from(index) + 1),
             _ => None,
         };
-        let (Some(sizes), Some(device), false) = (sizes, device, dtype.is_quantized()) else { return Self::UNKNOWN };
+        let plain = if plain { PLAIN } else { 0 };
+        let (Some(sizes), Some(device), false) = (sizes, device, dtype.is_quantized()) else { return Self(plain, 0) };
         let layout = (layout.format() as u64) << 1 | u64::from(layout.index_type() == Some(IndexType::I64));
         let types = layout << 5 | (dtype as u64) << 10 | (shape.len() as u64) << 16 | device << 24;
-        Self(TENSOR | if plain { PLAIN } else { 0 } | types | (sizes as u64) << 32, (sizes >> 32) as u64)
+        Self(TENSOR | plain | types | (sizes as u64) << 32, (sizes >> 32) as u64)
     }
 
     #[inline]
@@ -82,6 +84,12 @@ impl Key {
     #[inline]
     pub(crate) fn digest(self) -> u64 {
         self.0.wrapping_add(self.1)
+    }
+
+    /// As [`digest`](Self::digest), of all but a tensor's sizes and how it lies.
+    #[inline]
+    pub(crate) fn digest_of_kind(self) -> u64 {
+        self.0 & u64::from(u32::MAX) & !(PLAIN | ROWS)
     }
 
     /// Spreads digests over a cache whose slots are counted in `bits`.

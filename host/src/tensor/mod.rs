@@ -5,6 +5,7 @@ mod arguments;
 mod borrowed;
 mod copy;
 mod copy_log;
+mod cpu_copy;
 mod disjoint;
 mod geometry;
 mod key;
@@ -13,6 +14,7 @@ mod owned;
 mod spares;
 mod sparse;
 mod spec;
+mod structure;
 mod sums;
 mod uses;
 mod view;
@@ -27,8 +29,8 @@ pub use geometry::Span;
 pub(crate) use key::Key;
 pub(crate) use overlap::Overlap;
 pub use owned::Tensor;
-pub(crate) use spec::Shape;
 pub use spec::{Describe, TensorSpec};
+pub(crate) use spec::{Keyed, Shape, SpecRef};
 pub(crate) use uses::Uses;
 pub use view::{Access, TensorMut, TensorView};
 pub(crate) use workspace::Workspace;
@@ -36,13 +38,8 @@ pub use workspace::{Allocation, Allocator};
 
 use opdock_abi::{C64, C128, DType, F4E2M1x2, F8E4M3, F8E5M2, F8E8M0};
 
-pub(crate) mod sealed {
+mod sealed {
     pub trait Sealed {}
-
-    /// What planning needs to know of anything that stands for a tensor.
-    pub trait Keyed {
-        fn key(&self) -> super::Key;
-    }
 }
 
 /// A Rust type that a tensor's elements can be read as.

@@ -8,7 +8,7 @@ use opdock_abi::{Device, ElementType, Layout};
 use smallvec::SmallVec;
 use triomphe::{Arc, UniqueArc};
 
-use super::{Access, Describe, Element, Key, Span, TensorMut, TensorSpec, TensorView, sealed::Keyed};
+use super::{Access, Describe, Element, Key, Keyed, Span, SpecRef, TensorMut, TensorView};
 use super::{geometry, spares, view::check_length};
 use crate::cpu::memory::Buffer;
 use crate::cuda;
@@ -336,13 +336,14 @@ impl Keyed for Tensor {
     fn key(&self) -> Key {
         self.0.view.key
     }
-}
 
-impl Describe for Tensor {
-    fn spec(&self) -> TensorSpec {
-        self.0.view.spec()
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
+        self.0.view.spec_ref()
     }
 }
+
+impl Describe for Tensor {}
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

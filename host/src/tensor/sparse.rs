@@ -1,11 +1,11 @@
-//! COO and CSR matrices: their parts, and the check of their structure.
+//! COO and CSR matrices: their parts.
 
 use std::ffi::c_void;
 use std::{marker::PhantomData, slice};
 
 use opdock_abi::{Device, ElementType, Format, IndexType, Layout, raw};
 
-use super::{Access, Element, Key, Tensor, TensorView, Workspace};
+use super::{Access, Key, Tensor, TensorView, Workspace, structure::scan};
 use crate::error::{Result, ensure, error};
 
 impl<'a> TensorView<'a> {
@@ -173,65 +173,4 @@ impl Tensor {
 
 fn row_index_count(format: Format, height: usize, entries: usize) -> usize {
     if format == Format::Csr { height.saturating_add(1) } else { entries }
-}
-
-fn scan<I: Element + Ord + Into<i64>>(format: Format, shape: &[usize], rows: &[I], columns: &[I]) -> Result<u32> {
-    check_range("column", columns, shape[1])?;
-    let (mut descents, mut repeats) = (0, 0);
-    if format == Format::Coo {
-        check_range("row", rows, shape[0])?;
-        for (row, column) in rows.windows(2).zip(columns.windows(2)) {
-            descents += usize::from((row[0] > row[1]) | (row[0] == row[1]) & (column[0] > column[1]));
-            repeats += usize::from((row[0] == row[1]) & (column[0] == column[1]));
-        }
-    } else {
-        check_offsets(rows, columns.len())?;
-        // One vectorized pass over all neighbours; then take back the pairs that straddle two rows.
-        for (&before, &after) in columns.iter().zip(columns.iter().skip(1)) {
-            descents += usize::from(before > after);
-            repeats += usize::from(before == after);
-        }
-        for row in rows.windows(2) {
-            let (start, end) = (row[0].into() as usize, row[1].into() as usize);
-            if 0 < start && start < end {
-                descents -= usize::from(columns[start - 1] > columns[start]);
-                repeats -= usize::from(columns[start - 1] == columns[start]);
-            }
-        }
-    }
-    Ok(match (descents, repeats) {
-        (0, 0) => raw::TENSOR_SORTED | raw::TENSOR_UNIQUE,
-        (0, _) => raw::TENSOR_SORTED,
-        _ => 0,
-    })
-}
-
-fn check_range<I: Element + Ord + Into<i64>>(what: &str, indices: &[I], size: usize) -> Result<()> {
-    let is_outside = |index: I| index.into() as u64 >= size as u64;
-    let Some(&first) = indices.first() else { return Ok(()) };
-    // The extremes vectorize; the search for the culprit runs only when there is one.
-    let (low, high) = indices.iter().fold((first, first), |(low, high), &index| (low.min(index), high.max(index)));
-    if is_outside(low) || is_outside(high) {
-        let entry = indices.iter().position(|&index| is_outside(index)).unwrap_or_default();
-        let index: i64 = indices[entry].into();
-        return Err(error!(
-            WrongValue,
-            "sparse entry {entry} has {what} index {index}, out of range for {size} {what}s"
-        ));
-    }
-    Ok(())
-}
-
-fn check_offsets<I: Element + Ord + Into<i64>>(offsets: &[I], entries: usize) -> Result<()> {
-    if let Some(row) = offsets.windows(2).position(|pair| pair[0] > pair[1]) {
-        let (start, end): (i64, i64) = (offsets[row].into(), offsets[row + 1].into());
-        return Err(error!(WrongValue, "the row offsets go backwards at row {row}, from {start} to {end}"));
-    }
-    let [first, last] = [offsets.first(), offsets.last()].map(|offset| offset.map_or(0, |&offset| offset.into()));
-    ensure!(
-        (first, last) == (0, entries as i64),
-        WrongValue,
-        "the row offsets must run from 0 to {entries}, got {first} to {last}"
-    );
-    Ok(())
 }

@@ -1,11 +1,12 @@
 //! A tensor's type, without its data.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use opdock_abi::{DType, Device, Dim, ElementType, Layout};
 use smallvec::SmallVec;
 
-use super::{Key, sealed::Keyed};
+use super::Key;
 
 pub(crate) type Shape = SmallVec<[Dim; 8]>;
 
@@ -89,6 +90,37 @@ const _: () = assert!(size_of::<usize>() == size_of::<Dim>(), "opdock needs a 64
 
 impl fmt::Display for TensorSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.spec_ref().fmt(f)
+    }
+}
+
+/// A [`TensorSpec`] that borrows its sizes where it can, so that planning a call copies none.
+pub struct SpecRef<'a> {
+    pub(crate) dims: Cow<'a, [Dim]>,
+    pub(crate) element: ElementType,
+    pub(crate) layout: Layout,
+    pub(crate) device: Device,
+}
+
+impl SpecRef<'_> {
+    #[inline]
+    pub(crate) fn dims(&self) -> &[Dim] {
+        &self.dims
+    }
+
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        self.element.dtype()
+    }
+
+    pub(crate) fn to_spec(&self) -> TensorSpec {
+        let Self { element, layout, device, .. } = *self;
+        TensorSpec { shape: Shape::from_slice(&self.dims), element, layout, device }
+    }
+}
+
+impl fmt::Display for SpecRef<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.layout != Layout::Dense {
             write!(f, "{} ", self.layout)?;
         }
@@ -100,10 +132,19 @@ impl fmt::Display for TensorSpec {
     }
 }
 
+/// What planning needs to know of anything that stands for a tensor. No other crate can name it, which seals [`Describe`].
+pub trait Keyed {
+    fn key(&self) -> Key;
+
+    fn spec_ref(&self) -> SpecRef<'_>;
+}
+
 /// A tensor or a [`TensorSpec`]: anything that a call can be planned for.
 pub trait Describe: Keyed {
     /// Its shape, element type, layout and device.
-    fn spec(&self) -> TensorSpec;
+    fn spec(&self) -> TensorSpec {
+        self.spec_ref().to_spec()
+    }
 }
 
 impl Keyed for TensorSpec {
@@ -111,23 +152,26 @@ impl Keyed for TensorSpec {
         let plain = self.layout == Layout::Dense;
         self.shape().map_or(Key::UNKNOWN, |shape| Key::tensor(shape, self.dtype(), self.layout, self.device, plain))
     }
-}
 
-impl Describe for TensorSpec {
-    fn spec(&self) -> TensorSpec {
-        self.clone()
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
+        let Self { element, layout, device, .. } = *self;
+        SpecRef { dims: Cow::Borrowed(&self.shape), element, layout, device }
     }
 }
+
+impl Describe for TensorSpec {}
 
 impl<T: Keyed> Keyed for &T {
     #[inline]
     fn key(&self) -> Key {
         T::key(self)
     }
-}
 
-impl<T: Describe> Describe for &T {
-    fn spec(&self) -> TensorSpec {
-        T::spec(self)
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
+        T::spec_ref(self)
     }
 }
+
+impl<T: Describe> Describe for &T {}

@@ -1,13 +1,14 @@
 //! Borrowed tensors.
 
+use std::borrow::Cow;
 use std::ffi::c_void;
 use std::{fmt, marker::PhantomData, ptr, slice};
 
 use opdock_abi::{DType, Device, ElementType, Layout, raw};
 
 use super::geometry::{self, Span};
-use super::{Describe, Element, Key, Shape, TensorSpec, readable_as, sealed::Keyed};
-use crate::error::{Result, ensure, error};
+use super::{Describe, Element, Key, Keyed, SpecRef, readable_as};
+use crate::error::{Error, Result, ensure, error};
 
 /// Whether ops may write to lent memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,7 @@ unsafe impl Sync for TensorView<'_> {}
 
 impl<'a> TensorView<'a> {
     /// A read-only, row-major view of `data`.
+    #[inline(always)]
     pub fn from_slice<T: Element>(shape: &'a [usize], data: &'a [T]) -> Result<Self> {
         check_length(shape, data)?;
         // SAFETY: `data` has as many elements as `shape`, and nothing writes to it while it is borrowed.
@@ -62,6 +64,7 @@ impl<'a> TensorView<'a> {
     }
 
     /// A row-major view of `data` that can be an output.
+    #[inline(always)]
     pub fn from_mut_slice<T: Element>(shape: &'a [usize], data: &'a mut [T]) -> Result<Self> {
         check_length(shape, data)?;
         // SAFETY: `data` has as many elements as `shape`, is ours alone for `'a`, and is valid with any bits.
@@ -314,10 +317,15 @@ impl<'a> TensorView<'a> {
     }
 }
 
+#[inline(always)]
 pub(super) fn check_length<T>(shape: &[usize], data: &[T]) -> Result<()> {
+    #[cold]
+    fn mismatch(shape: &[usize], needed: usize, given: usize) -> Error {
+        error!(WrongValue, "shape {shape:?} needs {needed} elements, got {given}")
+    }
+
     let count = geometry::element_count(shape, size_of::<T>())?;
-    ensure!(count == data.len(), WrongValue, "shape {shape:?} needs {count} elements, got {}", data.len());
-    Ok(())
+    if count == data.len() { Ok(()) } else { Err(mismatch(shape, count, data.len())) }
 }
 
 impl Keyed for TensorView<'_> {
@@ -325,20 +333,16 @@ impl Keyed for TensorView<'_> {
     fn key(&self) -> Key {
         self.key
     }
-}
 
-impl Describe for TensorView<'_> {
-    fn spec(&self) -> TensorSpec {
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
         // SAFETY: as in `shape`. A `Dim` is a transparent `i64`, and every size fits one.
-        let shape = unsafe { slice::from_raw_parts(self.raw.shape.cast(), self.raw.rank as usize) };
-        TensorSpec {
-            shape: Shape::from_slice(shape),
-            element: self.element(),
-            layout: self.layout,
-            device: self.device,
-        }
+        let dims = unsafe { slice::from_raw_parts(self.raw.shape.cast(), self.raw.rank as usize) };
+        SpecRef { dims: Cow::Borrowed(dims), element: self.element(), layout: self.layout, device: self.device }
     }
 }
+
+impl Describe for TensorView<'_> {}
 
 impl fmt::Debug for TensorView<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -359,10 +363,11 @@ impl Keyed for TensorMut<'_> {
     fn key(&self) -> Key {
         self.view.key
     }
-}
 
-impl Describe for TensorMut<'_> {
-    fn spec(&self) -> TensorSpec {
-        self.view.spec()
+    #[inline]
+    fn spec_ref(&self) -> SpecRef<'_> {
+        self.view.spec_ref()
     }
 }
+
+impl Describe for TensorMut<'_> {}

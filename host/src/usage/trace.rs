@@ -20,6 +20,7 @@ const VARIABLE: &str = "OPDOCK_TRACE";
 static WRITTEN: PerProcess<Mutex<Document>> = PerProcess::new();
 
 /// The file to write, as it was named when the first kernel ran.
+#[inline]
 fn destination() -> Option<&'static Path> {
     static PATH: PerProcess<OnceLock<Option<PathBuf>>> = PerProcess::new();
     PATH.get().get_or_init(|| path::absolute(std::env::var_os(VARIABLE)?).ok()).as_deref()

@@ -10,6 +10,7 @@ use crate::error::{Error, Result, error};
 use crate::ffi;
 use crate::isolate::wire::{Lent, Location, Reply, Spec};
 use crate::linux::memory::{Extent, Mapping, SharedFile};
+use crate::tensor::Keyed;
 
 /// Mapping a region again would fault each page in again, so this many stay between calls.
 const MOST_KEPT: usize = 512;
@@ -73,7 +74,7 @@ impl Memory {
         Lent { spec: Spec(spec), strides, count, flags, parts }: Lent,
     ) -> Result<*const raw::Tensor> {
         let shape = spec.dims().to_vec();
-        let mut raw = raw::Tensor { shape: shape.as_ptr().cast(), count, flags, ..ffi::describe(&spec) };
+        let mut raw = raw::Tensor { shape: shape.as_ptr().cast(), count, flags, ..ffi::describe(&spec.spec_ref()) };
         raw.strides = strides.as_ref().map_or(ptr::null(), |strides| strides.as_ptr().cast());
         for (pointer, part) in [&mut raw.data, &mut raw.rows, &mut raw.columns].into_iter().zip(parts) {
             let nothing = ptr::without_provenance_mut(raw::ALIGNMENT);

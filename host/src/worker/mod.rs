@@ -19,7 +19,7 @@ use crate::library::{Hash, LibraryFile};
 use crate::linux::{fork, loader::PrivateCopy, process::exit_at_once};
 use crate::load;
 use crate::plugin::Binding;
-use crate::tensor::{Algebra, Shape};
+use crate::tensor::{Algebra, Keyed, Shape};
 use crate::{BoundOp, CallOptions, Plugin, Symbols, lock};
 
 /// Makes this process the worker of the host that started it, and exits when that host is done with it or dies.
@@ -82,7 +82,8 @@ impl Session {
             Request::Bind { instance, op, params } => _ = self.ops.insert(instance, self.bind(op, &params)?),
             Request::Unbind { instances } => instances.iter().for_each(|id| drop(self.ops.remove(id))),
             Request::Infer { instance, hook, inputs, list_lengths, output_count } => {
-                let specs: Vec<_> = inputs.iter().map(|spec| spec.as_ref().map(|spec| &spec.0)).collect();
+                let specs: Vec<_> = inputs.iter().map(|spec| spec.as_ref().map(|spec| spec.0.spec_ref())).collect();
+                let specs: Vec<_> = specs.iter().map(Option::as_ref).collect();
                 let mut symbols = self.link;
                 let algebra = &mut Algebra::symbolic(&mut symbols);
                 let answers = self.op(instance)?.1.infer(hook, &specs, &list_lengths, output_count, algebra)?;

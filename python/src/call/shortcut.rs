@@ -133,10 +133,9 @@ impl Libraries {
 
     #[inline(always)]
     fn lend<'a>(self, object: &'a Bound<'a, PyAny>, geometry: &'a mut Geometry) -> Option<TensorView<'a>> {
-        let described = match numpy::describe(object).ok()? {
-            Some(array) => array,
-            None => {
-                let torch = self.torch.filter(|torch| torch.is_plain(object))?;
+        let described = match self.torch.filter(|torch| torch.is_plain(object)) {
+            None => numpy::describe(object).ok()??,
+            Some(torch) => {
                 let Ok(Some(tensor)) = torch.describe(object) else { return None };
                 if tensor.device != Device::Cpu || torch.may_be_conjugated(object, tensor.dtype) {
                     return None;

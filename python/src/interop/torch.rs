@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use opdock_host::adapter::dlpack::{Descriptor, MAJOR_VERSION, Versioned, export};
 use opdock_host::linux::loader::Library;
 use opdock_host::{Access, CallOptions, DType, Device, Error, ErrorKind, Tensor, TensorSpec};
-use opdock_libtorch::{Handle, Inspector, Storage, TorchThreads};
+use opdock_libtorch::{Autograd, Handle, Inspector, Storage, TorchThreads};
 use pyo3::types::{PyBool, PyCapsule, PyDict, PyTuple, PyType};
 use pyo3::{ffi, intern, prelude::*};
 use smallvec::SmallVec;
@@ -47,6 +47,7 @@ struct Bridge {
     current_stream: Py<PyAny>,
     exchange_api: Option<Py<PyCapsule>>,
     library_path: std::path::PathBuf,
+    has_known_internals: bool,
 }
 
 /// The torch that the program has imported.
@@ -59,6 +60,8 @@ pub struct Torch {
     /// Older versions of torch have neither.
     exchange: Option<&'static Exchange>,
     threads: Option<TorchThreads>,
+    /// Without it, Python is asked.
+    autograd: Option<Autograd>,
 }
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
@@ -99,7 +102,10 @@ impl Torch {
         });
         let requires_grad = Property::of(bridge.tensor_type.bind(py), "requires_grad")?;
         let (field, inspector, threads) = Self::find_c_interface(py, &bridge)?;
-        let torch = Self { bridge, requires_grad, field, inspector, exchange, threads };
+        let libraries = bridge.has_known_internals.then(|| Library::find(&bridge.library_path)).flatten();
+        // SAFETY: the flag is set only for versions of torch whose declarations were compared with ours.
+        let autograd = libraries.and_then(|libraries| unsafe { Autograd::find(&libraries) });
+        let torch = Self { bridge, requires_grad, field, inspector, exchange, threads, autograd };
         Ok(TORCH.get_or_init(|| torch))
     }
 
@@ -138,7 +144,7 @@ impl Torch {
     }
 
     /// Whether a tensor's memory holds the negatives of its values, which DLPack cannot say.
-    #[inline]
+    #[inline(always)]
     pub fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         match self.handle(tensor).and_then(|handle| self.inspector.is_negated(handle)) {
             Some(is_negated) => Ok(is_negated),
@@ -173,8 +179,15 @@ impl Torch {
     }
 
     /// Whether the tensor has a derivative to lose, in reverse or in forward mode.
-    #[inline]
+    #[inline(always)]
     pub fn is_tracked(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        match (&self.autograd, self.handle(tensor)) {
+            (Some(autograd), Some(handle)) if !autograd.may_track(handle) => Ok(false),
+            _ => self.is_tracked_says_python(tensor),
+        }
+    }
+
+    fn is_tracked_says_python(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         Ok(self.needs_gradient(tensor)?
             || self.is_in_forward_mode(tensor.py())? && is_true(&call_one(&self.bridge.has_tangent, tensor)?))
     }
@@ -187,6 +200,13 @@ impl Torch {
         py: Python<'py>,
         written: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
     ) -> PyResult<()> {
+        if let Some(autograd) = &self.autograd {
+            written
+                .into_iter()
+                .filter_map(|object| self.handle(object))
+                .for_each(|tensor| autograd.bump_version(tensor));
+            return Ok(());
+        }
         let mut tensors = SmallVec::<[_; 4]>::new();
         written.into_iter().filter(|object| self.is_plain(object)).for_each(|tensor| tensors.push(tensor));
         if tensors.is_empty() {
@@ -219,8 +239,12 @@ impl Torch {
 
     #[inline(always)]
     fn check_storage(&self, tensor: &Bound<'_, PyAny>, item_size: usize) -> Result<(), Refusal> {
-        let handle = self.handle(tensor).ok_or_else(|| Refusal::wrong_type("expected a plain torch tensor"))?;
-        Ok(self.inspector.check_storage(handle, item_size)?)
+        Ok(self.inspector.check_storage(self.plain_handle(tensor)?, item_size)?)
+    }
+
+    #[inline(always)]
+    fn plain_handle<'a>(&self, tensor: &'a Bound<'_, PyAny>) -> Result<Handle<'a>, Refusal> {
+        self.handle(tensor).ok_or_else(|| Refusal::wrong_type("expected a plain torch tensor"))
     }
 
     /// Whether DLPack can describe a plain tensor's values. It cannot if it is sparse, quantized, conjugated or on `meta`.
@@ -256,7 +280,8 @@ impl Torch {
     #[inline(always)]
     pub fn describe<'a>(&self, tensor: &'a Bound<'a, PyAny>) -> Result<Option<Described<'a>>, Refusal> {
         let Some(described) = self.describe_unchecked(tensor)? else { return Ok(None) };
-        self.check_storage(tensor, described.dtype.size())?;
+        let Described { data, dtype, shape, strides, .. } = described;
+        self.inspector.check_described(self.plain_handle(tensor)?, dtype.size(), (data, shape, strides))?;
         Ok(Some(described))
     }
 

@@ -13,7 +13,7 @@ pub struct Handle<'a>(&'a *const c_void);
 
 impl Handle<'_> {
     /// # Safety
-    /// `tensor` must point to an `at::Tensor` for as long as the handle lasts.
+    /// `tensor` must point to a defined `at::Tensor` for as long as the handle lasts.
     #[inline(always)]
     pub unsafe fn from_ptr(tensor: *const *const c_void) -> Self {
         // SAFETY: the caller vouches for it.
@@ -33,6 +33,22 @@ pub struct Storage {
     offset: usize,
     bytes: usize,
 }
+
+impl Storage {
+    #[inline(always)]
+    fn require_room(self, shape: &[usize], strides: &[isize], item_size: usize) -> Result<()> {
+        let Some(extent) = extent(shape, strides) else { return Ok(()) };
+        let needed = extent.saturating_add(self.offset).saturating_mul(item_size);
+        if needed > self.bytes {
+            return Err(is_too_small(self.bytes, needed));
+        }
+        // A wrapper, such as `functionalize` makes, has a storage of the right size at address 0.
+        if self.first == self.offset * item_size { Err(has_no_memory()) } else { Ok(()) }
+    }
+}
+
+/// The address of a tensor's first element, its shape and its strides.
+type Memory<'a> = (*mut c_void, &'a [usize], &'a [isize]);
 
 /// None of these functions runs Python code for a plain tensor.
 pub struct Inspector {
@@ -79,8 +95,13 @@ impl Inspector {
     /// Gives `None` for a tensor that has none, such as one that `vmap` has wrapped.
     #[inline(always)]
     pub fn storage(&self, tensor: Handle<'_>) -> Option<Storage> {
+        self.storage_at(tensor, get(self.data, tensor, 0)?)
+    }
+
+    #[inline(always)]
+    fn storage_at(&self, tensor: Handle<'_>, first: usize) -> Option<Storage> {
         Some(Storage {
-            first: get(self.data, tensor, 0)?,
+            first,
             offset: get(self.storage_offset, tensor, 0)?,
             bytes: get(self.storage_bytes, tensor, 0)?,
         })
@@ -98,26 +119,23 @@ impl Inspector {
         self.memory(tensor, item_size).map(drop)
     }
 
+    /// As [`check_storage`](Self::check_storage), for a caller that has just learnt the tensor's address, shape and strides.
+    #[inline(always)]
+    pub fn check_described(&self, tensor: Handle<'_>, item_size: usize, described: Memory<'_>) -> Result<()> {
+        let (first, shape, strides) = described;
+        if strides.len() != shape.len() {
+            return self.check_storage(tensor, item_size);
+        }
+        self.storage_at(tensor, first.addr()).ok_or_else(has_no_memory)?.require_room(shape, strides, item_size)
+    }
+
     /// The address, shape and strides of a tensor that passes [`check_storage`](Self::check_storage).
     ///
     /// The lists are the tensor's own, so nothing may reshape it while they are borrowed.
     #[inline(always)]
-    pub(super) fn memory<'a>(
-        &self,
-        tensor: Handle<'a>,
-        item_size: usize,
-    ) -> Result<(*mut c_void, &'a [usize], &'a [isize])> {
+    pub(super) fn memory<'a>(&self, tensor: Handle<'a>, item_size: usize) -> Result<Memory<'a>> {
         let ((shape, strides), storage) = self.geometry(tensor).zip(self.storage(tensor)).ok_or_else(has_no_memory)?;
-        if let Some(extent) = extent(shape, strides) {
-            let needed = extent.saturating_add(storage.offset).saturating_mul(item_size);
-            if needed > storage.bytes {
-                return Err(is_too_small(storage.bytes, needed));
-            }
-            // A wrapper, such as `functionalize` makes, has a storage of the right size at address 0.
-            if storage.first == storage.offset * item_size {
-                return Err(has_no_memory());
-            }
-        }
+        storage.require_room(shape, strides, item_size)?;
         Ok((ptr::with_exposed_provenance_mut(storage.first), shape, strides))
     }
 

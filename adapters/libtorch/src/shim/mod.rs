@@ -1,5 +1,6 @@
 //! torch's stable C interface (`inductor/aoti_torch/c/shim.h` and `stable/c/shim.h`) behind safe types.
 
+mod autograd;
 mod functions;
 mod inspect;
 mod library;
@@ -8,6 +9,7 @@ mod stack;
 mod tensor;
 mod threads;
 
+pub use autograd::Autograd;
 pub(crate) use functions::Torch;
 pub use inspect::{Handle, Inspector, Storage};
 pub(crate) use library::TorchLibrary;
