@@ -41,7 +41,7 @@ def assert_rounded(actual, exact, dtype, noise=1e-6):
 
 @DTYPES
 @LAYOUTS
-@pytest.mark.parametrize("shape", [(1,), (3, 15), (2, 3, 67), (70, 576), (0, 8), (4, 0)])
+@pytest.mark.parametrize("shape", [(1,), (3, 15), (900, 5), (2, 3, 67), (70, 576), (0, 8), (4, 0)])
 def test_add_rms_norm(llm, dtype, layout, shape):
     x, residual = (laid_out(torch.randn(shape).to(dtype), layout) for _ in range(2))
     weight, total = torch.randn(shape[-1]).to(dtype), residual + x
@@ -221,6 +221,8 @@ def dequantized(weight, scales):
         (2, 16, 128, "contiguous"),
         (4, 35, 1696, "gaps"),
         (9, 3, 96, "last axis strided"),
+        (2, 19, 544, "gaps"),
+        (17, 40, 288, "contiguous"),
         (0, 3, 32, "contiguous"),
         (3, 0, 32, "contiguous"),
         (2, 3, 0, "contiguous"),

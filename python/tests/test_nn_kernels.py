@@ -14,9 +14,11 @@ FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INF, NAN = float("inf"), float("nan")
 
 # Short, ragged, whole and long rows; then enough of them for threads; then rows that threads share.
-ROW_SHAPES = [(1,), (5, 3), (2, 3, 16), (7, 31), (3, 576), (3, 4097), (300, 257), (2, 270_001)]
+ROW_SHAPES = [(1,), (5, 3), (2, 3, 16), (700, 31), (3, 576), (3, 4097), (300, 257), (2, 270_001)]
 AXES = [((9, 4), 0), ((3, 5, 37), 1), ((2, 3, 4, 5), -3), ((700, 600), 0), ((3000, 7, 5), 1), ((4, 9, 1), 1)]
 AXES += [(shape, -1) for shape in ROW_SHAPES]
+# An axis of one; many short rows; tall matrices, with a ragged fold; short and wide ones; long rows in one task.
+AXES += [((300, 1, 9), 1), ((9000, 5), 1), ((3, 1001, 7), 1), ((40_000, 2), 0), ((2, 3, 2100), 1), ((3, 9001), 1)]
 
 
 def normal(dtype, *shapes):
@@ -131,7 +133,7 @@ def awkward_rows(dtype, width):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [3, 37, 40_000])
+@pytest.mark.parametrize("width", [3, 37, 100, 70_000])
 def test_infinities_nan_and_masked_rows_are_as_in_pytorch(nn, dtype, width):
     x = awkward_rows(dtype, width)
     wide = x.to(torch.promote_types(dtype, torch.float32))
@@ -179,7 +181,7 @@ def test_an_output_large_enough_to_stream_is_right_at_any_alignment(nn, shape, o
     torch.testing.assert_close(nn.swiglu(x, x, out=out), swiglu(x, x))
 
 
-@pytest.mark.parametrize("shape", [(601, 601), (1, 600_001)])
+@pytest.mark.parametrize("shape", [(601, 601), (1, 600_001), (60_001, 7)])
 def test_results_do_not_depend_on_the_thread_count(nn, shape):
     grad, x, weight, rstd = normal(torch.float32, shape, shape, shape[1:], shape[:1])
 

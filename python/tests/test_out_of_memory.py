@@ -33,8 +33,8 @@ CASES = {
     "nms with no room for a sort buffer": (BOXES.format(2_000_000), "vision.nms(boxes, scores)", 20, "OutOfMemory"),
     "sparse entries": (CROWDED, "sparse.to_csr(a)", 16, "OutOfMemory"),
     "the buffer that sorts them": (CROWDED, "sparse.to_csr(a)", 30, "OutOfMemory"),
-    "sums down columns, after scratch and an output": (
-        "y = np.zeros((1, 1 << 22), np.float32)",
+    "scratch for columns, after other scratch and an output": (
+        "y = np.zeros((2, 1 << 22), np.float32)",
         "nn.softmax(y, axis=0)",
         56,
         "OutOfMemory",

@@ -56,8 +56,20 @@ def test_conversions_sort_and_sum(sparse, form):
             assert_array_equal(y.toarray(), dense(x), strict=True)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_matrix_that_several_tasks_share(sparse, form):
+    x, other = (matrix(form, (150_000, 3000), 200_000, seed=seed) for seed in (1, 2))
+    expected = x.tocoo().tocsr()
+    for y in [sparse.to_csr(x), sparse.to_coo(x)]:
+        assert positions(y) == positions(expected)
+        assert_array_equal(y.data, expected.data)
+    total = sparse.add(x, other)
+    assert positions(total) == sorted({*positions(x), *positions(other)})
+    assert (total - x - other).count_nonzero() == 0
+
+
 @pytest.mark.parametrize("form", [*FORMS, "dense"])
-@pytest.mark.parametrize("width", [0, 1, 3, 7, 8, 21, 63, 64, 130])
+@pytest.mark.parametrize("width", [0, 1, 2, 3, 7, 8, 12, 21, 63, 64, 130])
 def test_spmm(sparse, form, width):
     for a in each_matrix(form):
         b = integers((a.shape[1], width), a.dtype)

@@ -2,13 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::{Simd, VectorFloat};
-
-/// An output of this many bytes pushes itself and its input out of most last-level caches.
-pub const STREAM_FROM: usize = 16 << 20;
-
-/// And one of this many, out of a core's own.
-pub const PREFETCH_FROM: usize = 1 << 20;
+use crate::{Caches, Simd, VectorFloat};
 
 /// Streaming stores need this alignment, and write this many bytes.
 pub const PIECE: usize = 16;
@@ -66,9 +60,10 @@ impl<'a, T: VectorFloat> Writer<'a, T> {
     /// Calls `fill` with a writer of `part`, one task's share of an output of `total` elements.
     #[inline(always)]
     pub fn scope<R>(part: &mut [T], total: usize, fill: impl FnOnce(&mut Writer<T>) -> R) -> R {
-        let streams = cfg!(target_arch = "x86_64") && total >= STREAM_FROM / size_of::<T>();
+        let (caches, bytes) = (Caches::get(), total.saturating_mul(size_of::<T>()));
+        let streams = cfg!(target_arch = "x86_64") && caches.outgrow_all(bytes);
         let _fence = streams.then(|| Fence);
-        let prefetches = total >= PREFETCH_FROM / size_of::<T>();
+        let prefetches = caches.outgrow_own(bytes);
         fill(&mut Writer { unwritten: part, streams, prefetches, not_send: PhantomData })
     }
 

@@ -55,11 +55,16 @@ const fn doubled_taylor_series<const N: usize>() -> [f64; N] {
 /// may be zero, which spares masked inputs the slow subnormal arithmetic of some CPUs.
 #[inline(always)]
 pub fn exp<S: Simd, V: fearless_simd::SimdFloat<S, Element: VectorReal>>(x: V) -> V {
-    let ExpConstants { mantissa_bits, rounder, ln_2, series, range } = V::Element::EXP;
-    let simd = x.token();
+    // In this order of operands, `min` and `max` pass on a NaN in `x` on every path.
+    exp_nonpositive(V::splat(x.token(), V::Element::EXP.range[1]).min(x))
+}
 
-    // In this order of operands, `max` and `min` pass on a NaN in `x` on every path.
-    let x = V::splat(simd, range[1]).min(V::splat(simd, range[0]).max(x));
+/// As [`exp`] and a little quicker, where no lane is above zero, as after taking away a maximum. One that would overflow
+/// gives any value.
+#[inline(always)]
+pub fn exp_nonpositive<S: Simd, V: fearless_simd::SimdFloat<S, Element: VectorReal>>(x: V) -> V {
+    let ExpConstants { mantissa_bits, rounder, ln_2, series, range } = V::Element::EXP;
+    let x = V::splat(x.token(), range[0]).max(x);
     let rounded = x.mul_add(V::Element::from_f64(std::f64::consts::LOG2_E), rounder);
     let n = rounded - rounder;
     let r = n.mul_add(-ln_2[1], n.mul_add(-ln_2[0], x));

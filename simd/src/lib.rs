@@ -27,9 +27,11 @@
 //! loop may show them an element twice.
 //!
 //! [`dots`] and [`add_weighted`] are the inner loops of matrix products. For a loop of your own, [`lanes`] loads and stores
-//! single vectors, of integers and fp8 too, and [`Nibbles`] unpacks 4-bit weights.
+//! single vectors, of integers and fp8 too, and [`Nibbles`] unpacks 4-bit weights. A [`Tile`] reduces rows or columns
+//! that are too short to fill vectors, and [`Caches`] tells what fits where.
 
 mod cache;
+mod caches;
 mod exp;
 mod inputs;
 pub mod lanes;
@@ -44,25 +46,28 @@ mod reduce;
 mod sigmoids;
 #[cfg(test)]
 mod tests;
+mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use cache::{Writer, prefetch};
-pub use exp::exp;
+pub use caches::Caches;
+pub use exp::{exp, exp_nonpositive};
 pub use fearless_simd::{self, Simd};
 pub use inputs::Inputs;
-pub use map::{map, update};
+pub use map::{map, map_in_place, update};
 pub use nibbles::Nibbles;
 pub use path::Path;
 pub use products::{add_weighted, dots};
 pub use real::{Vector, VectorFloat, VectorReal};
-pub use reduce::{ColumnSums, max, sum};
+pub use reduce::{ColumnSums, map_and_sum, max, sum};
 pub use sigmoids::{erf, tanh};
+pub use tile::Tile;
 
 /// The parts of a [`Writer`], for `opdock-formula`, whose outputs are not filled in order. They may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::cache::{Fence, PIECE, PREFETCH_FROM, STREAM_FROM, prefetch_line, stream};
+    pub use crate::cache::{Fence, PIECE, prefetch_line, stream};
 }
 
 /// What most kernels need: `use opdock_simd::prelude::*;`.
@@ -70,7 +75,7 @@ pub mod prelude {
     pub use fearless_simd::{Select as _, SimdBase as _, SimdFloat as _, SimdInt as _, SimdMask as _};
 
     pub use crate::{
-        ColumnSums, Nibbles, Simd, Vector, VectorFloat, VectorReal, Writer, add_weighted, dots, erf, exp, lanes, map,
-        max, prefetch, sum, tanh, update, vectorize,
+        Caches, ColumnSums, Nibbles, Simd, Tile, Vector, VectorFloat, VectorReal, Writer, add_weighted, dots, erf, exp,
+        exp_nonpositive, lanes, map, map_and_sum, map_in_place, max, prefetch, sum, tanh, update, vectorize,
     };
 }

@@ -52,7 +52,10 @@ pub fn map<S: Simd, T: VectorFloat, I: Inputs<S, Wide = T::Wide>>(
             false => (count.saturating_sub(T::LANES), count, inputs.load_end(simd)),
         };
         let block = T::pack(simd, f(vectors));
-        copy_short(&block.as_ref()[done - start..], &mut output[done..end]);
+        match output.get_mut(start..start + T::LANES).filter(|_| !streams) {
+            Some(whole) => whole.copy_from_slice(block.as_ref()),
+            None => copy_short(&block.as_ref()[done - start..], &mut output[done..end]),
+        }
         done = end;
     }
 }
@@ -74,16 +77,43 @@ pub fn update<S: Simd, T: VectorFloat, I: Inputs<S, Wide = T::Wide>>(
         #[inline(always)]
         |(value, input)| T::pack(simd, f(value, input)),
     );
+    if values.is_empty() {
+        return;
+    }
+    // The end is a whole vector too, which overlaps the one before. So it is computed while those values are the old ones.
+    let end = f((values.load_end(simd), inputs.load_end(simd)));
     let mut done = 0;
-    while done + T::LANES <= values.len() {
+    while done + T::LANES < values.len() {
         // SAFETY: the values and the inputs have one length, and a vector more.
         let updated = f(unsafe { (values.load(simd, done), inputs.load(simd, done)) });
         values[done..][..T::LANES].copy_from_slice(updated.as_ref());
         done += T::LANES;
     }
-    if done < values.len() {
-        let updated = f((values.load_end(simd), inputs.load_end(simd)));
-        copy_short(&updated.as_ref()[done - values.len().saturating_sub(T::LANES)..], &mut values[done..]);
+    store_end(end, values);
+}
+
+/// Replaces each of `values` with `f` of it.
+#[inline(always)]
+pub fn map_in_place<S: Simd, T: VectorFloat>(simd: S, values: &mut [T], f: impl Fn(Vector<T, S>) -> Vector<T, S>) {
+    if values.is_empty() {
+        return;
+    }
+    let f = inlined(simd, f);
+    // As in `update`.
+    let end = T::pack(simd, f(values.load_end(simd)));
+    let before_the_last = values.len() - 1;
+    for block in values[..before_the_last].chunks_exact_mut(T::LANES) {
+        block.copy_from_slice(T::pack(simd, f(block.load_end(simd))).as_ref());
+    }
+    store_end(end, values);
+}
+
+/// Writes what [`Inputs::load_end`] reads.
+#[inline(always)]
+pub(crate) fn store_end<T: VectorFloat>(block: T::Block, values: &mut [T]) {
+    match values.len().checked_sub(T::LANES) {
+        Some(start) => values[start..].copy_from_slice(block.as_ref()),
+        None => copy_short(block.as_ref(), values),
     }
 }
 

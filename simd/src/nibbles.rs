@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i32x16};
+use fearless_simd::{f32x16, i32x16, u32x4};
 
 use crate::VectorFloat;
 #[cfg(target_arch = "aarch64")]
@@ -60,6 +60,31 @@ impl Nibbles {
     #[inline(always)]
     pub fn new(bytes: [u8; 64]) -> Self {
         Self(bytes)
+    }
+
+    /// Four blocks that hold 32 nibbles of each of 16 rows. Vector `v` of block `b` has nibble `8 * b + v` of each row.
+    ///
+    /// ```
+    /// use opdock_simd::prelude::*;
+    ///
+    /// // In row `r`, the first nibble of the fifth byte is `r`.
+    /// let rows = std::array::from_fn(|row| std::array::from_fn(|byte| if byte == 4 { row as u8 } else { 0 }));
+    /// let codes = vectorize!(simd => Nibbles::across(simd, &rows)[1].codes(simd, 0).to_array());
+    /// assert_eq!(codes, std::array::from_fn(|row| row as i32));
+    /// ```
+    #[inline(always)]
+    pub fn across<S: Simd>(simd: S, rows: &[[u8; 16]; 16]) -> [Self; 4] {
+        let mut blocks = [[[0u32; 4]; 4]; 4];
+        for (quarter, &[a, b, c, d]) in rows.as_chunks::<4>().0.iter().enumerate() {
+            let (a, b) = (u32x4::load_array(simd, bytemuck::cast(a)), u32x4::load_array(simd, bytemuck::cast(b)));
+            let (c, d) = (u32x4::load_array(simd, bytemuck::cast(c)), u32x4::load_array(simd, bytemuck::cast(d)));
+            for (first, even, odd) in [(0, a.zip_low(c), b.zip_low(d)), (2, a.zip_high(c), b.zip_high(d))] {
+                blocks[first][quarter] = even.zip_low(odd).to_array();
+                blocks[first + 1][quarter] = even.zip_high(odd).to_array();
+            }
+        }
+        let [a, b, c, d]: [[u8; 64]; 4] = bytemuck::cast(blocks);
+        [Self(a), Self(b), Self(c), Self(d)]
     }
 
     /// Puts values in the order of a block's vectors.

@@ -10,7 +10,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::reduce::only_lanes;
+use crate::reduce::only_rest;
 use crate::{Inputs, Vector, VectorFloat};
 
 /// The dot product of each of `left` with each of `right`.
@@ -74,10 +74,9 @@ pub fn dots<S: Simd, A: VectorFloat, B: VectorFloat<Lane = A::Lane>, const R: us
 /// The elements after the last whole vector. They are cut from one that overlaps it. Out of line, to keep `dots` small.
 #[inline(never)]
 fn dot_of_rest<S: Simd, A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(simd: S, left: &[A], right: &[B]) -> A::Lane {
-    let end = left.len().min(A::LANES);
     simd.vectorize(
         #[inline(always)]
-        || only_lanes(simd, end - left.len() % A::LANES..end, left.load_end(simd) * right.load_end(simd)).reduce_sum(),
+        || only_rest(simd, left.len(), left.load_end(simd) * right.load_end(simd)).reduce_sum(),
     )
 }
 

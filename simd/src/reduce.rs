@@ -1,10 +1,10 @@
 //! Loops that reduce many elements to one.
 
-use std::ops::Range;
-
 use fearless_simd::prelude::*;
 use opdock_sdk::{Float, Result, memory};
 
+use crate::cache::prefetch_line;
+use crate::map::store_end;
 use crate::path::inlined;
 use crate::{Inputs, Vector, VectorFloat, VectorReal, update};
 
@@ -38,18 +38,65 @@ pub fn sum<S: Simd, I: Inputs<S>>(simd: S, inputs: I, f: impl Fn(I::Vectors) -> 
         total += (even + odd).reduce_sum().to_f64();
         (even, odd) = (zero, zero);
     }
-    // The rest is cut from whole vectors, of which the last overlaps what came before.
     while done < count {
-        let (start, vectors) = match done + lanes < count {
-            // SAFETY: there is one more vector.
-            true => (done, unsafe { inputs.load(simd, done) }),
-            false => (count.saturating_sub(lanes), inputs.load_end(simd)),
-        };
-        let end = count.min(start + lanes);
-        even += only_lanes(simd, done - start..end - start, f(vectors));
-        done = end;
+        let is_whole = done + lanes <= count;
+        // SAFETY: a whole vector is left.
+        let terms = f(if is_whole { unsafe { inputs.load(simd, done) } } else { inputs.load_end(simd) });
+        even += if is_whole { terms } else { only_rest(simd, count, terms) };
+        done += lanes;
     }
     total + (even + odd).reduce_sum().to_f64()
+}
+
+/// Writes `f` of each element of `inputs` to `output`, and gives the sum of those values before they were rounded.
+///
+/// The output stays in the cache, for a pass that needs the sum.
+///
+/// ```
+/// use opdock_simd::prelude::*;
+///
+/// let mut squares = [0.0f32; 2];
+/// assert_eq!(vectorize!(simd => map_and_sum(simd, &[3.0f32, 4.0][..], &mut squares, |x| x * x)), 25.0);
+/// assert_eq!(squares, [9.0, 16.0]);
+/// ```
+///
+/// # Panics
+/// If the inputs and the output differ in length.
+#[inline(always)]
+pub fn map_and_sum<S: Simd, T: VectorFloat, I: Inputs<S, Wide = T::Wide>>(
+    simd: S,
+    inputs: I,
+    output: &mut [T],
+    f: impl Fn(I::Vectors) -> Vector<T, S>,
+) -> f64 {
+    let (f, count) = (inlined(simd, f), inputs.count());
+    assert!(output.len() == count, "the inputs and the output differ in length");
+    let (mut sums, mut total) = (T::splat(simd, 0.0), 0.0);
+    if !count.is_multiple_of(T::LANES) {
+        let terms = f(inputs.load_end(simd));
+        store_end(T::pack(simd, terms), output);
+        sums = only_rest(simd, count, terms);
+    }
+    let mut done = 0;
+    loop {
+        let run_end = count.min(done + T::LANES * TERMS_PER_RUN);
+        while done + T::LANES <= run_end {
+            inputs.look_ahead(done, false);
+            // SAFETY: the inputs and the output have `count` elements, so a vector more. A block needs no alignment of its own.
+            unsafe {
+                let (terms, to) = (f(inputs.load(simd, done)), output.as_mut_ptr().add(done));
+                prefetch_line(to.wrapping_byte_add(1024));
+                to.cast::<T::Block>().write(T::pack(simd, terms));
+                sums += terms;
+            }
+            done += T::LANES;
+        }
+        total += sums.reduce_sum().to_f64();
+        if done + T::LANES > count {
+            return total;
+        }
+        sums = T::splat(simd, 0.0);
+    }
 }
 
 /// The largest element, or minus infinity if there is none. Unspecified if one is NaN.
@@ -59,17 +106,28 @@ pub fn max<S: Simd, T: VectorFloat>(simd: S, values: &[T]) -> f64 {
         return f64::NEG_INFINITY;
     }
     // An element that is seen twice changes nothing, so the end needs no mask.
-    let mut maxima = values.load_end(simd);
-    for block in values.chunks_exact(T::LANES) {
-        maxima = maxima.max(block.load_end(simd));
+    let end = values.load_end(simd);
+    // Four maxima, since on many CPUs a comparison takes as long as an addition.
+    let mut maxima = [end; 4];
+    let mut fours = values.chunks_exact(4 * T::LANES);
+    for four in &mut fours {
+        for (maximum, block) in maxima.iter_mut().zip(four.chunks_exact(T::LANES)) {
+            *maximum = maximum.max(block.load_end(simd));
+        }
     }
-    maxima.reduce_max().to_f64()
+    let mut maximum = maxima[0].max(maxima[1]).max(maxima[2].max(maxima[3]));
+    for block in fours.remainder().chunks_exact(T::LANES) {
+        maximum = maximum.max(block.load_end(simd));
+    }
+    maximum.reduce_max().to_f64()
 }
 
-/// `vector` with zero in all other lanes.
+/// Takes what [`Inputs::load_end`] gives of `count` elements, and keeps only those that follow the last whole vector.
 #[inline(always)]
-pub(crate) fn only_lanes<S: Simd, V: SimdBase<S>>(simd: S, lanes: Range<usize>, vector: V) -> V {
-    let mask = V::Mask::from_bitmask(simd, (1 << lanes.end) - (1 << lanes.start));
+pub(crate) fn only_rest<S: Simd, V: SimdBase<S>>(simd: S, count: usize, vector: V) -> V {
+    let lanes = vector.as_slice().len();
+    let end = count.min(lanes);
+    let mask = V::Mask::from_bitmask(simd, (1 << end) - (1 << (end - count % lanes)));
     mask.select(vector, V::splat(simd, Default::default()))
 }
 
@@ -93,15 +151,15 @@ impl<W: VectorReal> ColumnSums<W> {
         ColumnSums { run: vec![W::default(); width], rows_in_run: 0, totals: vec![0.0; width] }
     }
 
-    /// Adds `f` of each element of `row` to its column.
+    /// Adds `f` of each element of `row` to its column. A shorter row leaves out the last columns.
     ///
     /// # Panics
-    /// If the row has another width.
+    /// If the row is wider.
     #[inline(always)]
     pub fn add<S: Simd, I: Inputs<S, Wide = W>>(&mut self, simd: S, row: I, f: impl Fn(I::Vectors) -> Vector<W, S>) {
         update(
             simd,
-            &mut self.run,
+            &mut self.run[..row.count()],
             row,
             #[inline(always)]
             |sum, row| sum + f(row),

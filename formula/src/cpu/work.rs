@@ -1,7 +1,7 @@
 //! What all the tasks of a sweep share: the sizes of its tiles and chunks, and how they use the memory.
 
+use opdock_simd::Caches;
 use opdock_simd::VectorFloat;
-use opdock_simd::raw::{PREFETCH_FROM, STREAM_FROM};
 
 use super::code::{Code, Home, Step};
 use super::functions::Lane;
@@ -98,11 +98,11 @@ impl<'a, W: Lane> Work<'a, W> {
             chunk,
             tile_rows: (chunk / tile_columns.max(1)).min(sweep.innermost().size).max(1),
             tile_columns,
-            streams: bytes >= STREAM_FROM,
+            streams: Caches::get().outgrow_all(bytes),
             revisits_tiles,
             shares: Vec::new(),
         };
-        if bytes >= PREFETCH_FROM && tile_columns * routines.size <= LARGEST_PREFETCHED_TILE {
+        if Caches::get().outgrow_own(bytes) && tile_columns * routines.size <= LARGEST_PREFETCHED_TILE {
             work.shares = work.share_prefetching();
         }
         work

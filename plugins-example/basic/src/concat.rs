@@ -39,19 +39,24 @@ fn concat_shape(cx: &Infer, p: &ConcatParams) -> Result<Shape> {
     Ok(joined)
 }
 
-fn concat_cpu<T: Element>(cx: &CpuContext, xs: &[In<T, Strided>], mut y: Out<T>, p: &ConcatParams) -> Result<()> {
+fn concat_cpu<T: Element>(cx: &CpuContext, xs: &[In<T, Strided>], y: Out<T>, p: &ConcatParams) -> Result<()> {
     let axis = y.axis(p.axis)?;
     let [_, size, inner] = y.around(axis);
-    let (mut start, mut meter) = (0, cx.work_meter());
-    for x in xs.iter().filter(|x| !x.is_empty()) {
-        let (mut elements, width) = (x.iter(), x.shape()[axis] * inner);
-        for row in y.chunks_mut(size * inner) {
-            for piece in row[start..][..width].chunks_mut(32 * GRAIN) {
-                meter.add(piece.len())?;
-                elements.read(piece);
+    // Each row of `y` has one piece of each input.
+    let row = size * inner;
+    cx.parallel_chunks(2 * GRAIN, y, |chunk, y| {
+        let mut start = 0;
+        for x in xs.iter().filter(|x| !x.is_empty()) {
+            let (mut elements, width) = (x.iter(), x.shape()[axis] * inner);
+            let before_chunk = chunk.start / row * width + (chunk.start % row).saturating_sub(start).min(width);
+            if before_chunk > 0 {
+                elements.nth(before_chunk - 1);
             }
+            for piece in (chunk.start / row * row + start..chunk.end).step_by(row) {
+                let [from, to] = [piece, piece + width].map(|end| end.clamp(chunk.start, chunk.end) - chunk.start);
+                elements.read(&mut y[from..to]);
+            }
+            start += width;
         }
-        start += width;
-    }
-    Ok(())
+    })
 }

@@ -1,6 +1,7 @@
 //! An op with no inputs, whose params decide all about its output.
 
 use opdock_sdk::prelude::*;
+use opdock_simd::vectorize;
 
 use crate::cuda::elementwise;
 
@@ -35,7 +36,7 @@ fn full() -> CustomOp {
 
 fn full_cpu<T: Number>(cx: &CpuContext, y: Out<T>, p: &FullParams) -> Result<()> {
     let value = T::from_scalar(p.value).context("`value`")?;
-    cx.parallel_chunks(4 * GRAIN, y, |_, y| y.fill(value))
+    cx.parallel_chunks(2 * GRAIN, y, |_, y| vectorize!(_ => y.fill(value)))
 }
 
 fn full_bool_cpu(cx: &CpuContext, y: Out<Bool>, p: &FullParams) -> Result<()> {

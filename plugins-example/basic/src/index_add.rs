@@ -2,6 +2,7 @@
 
 use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
+use opdock_simd::prelude::*;
 
 opdock_sdk::register!(index_add);
 
@@ -50,6 +51,13 @@ fn index_add_cpu<T: Number, I: IndexElement>(
     p: &IndexAddParams,
 ) -> Result<()> {
     for_each_matrix(cx, x, &index, src, p, |y, src, width, meter| {
+        if width == 1 {
+            for (index, src) in index.chunks(GRAIN).zip(src.chunks(GRAIN)) {
+                meter.add(src.len() * JUMP)?;
+                index.iter().zip(src).for_each(|(at, &src)| y[at.to_usize()] = y[at.to_usize()].wrapping_add(src));
+            }
+            return Ok(());
+        }
         for (index, src) in index.iter().zip(src.chunks(width)) {
             meter.add(width + JUMP)?;
             y[index.to_usize() * width..].iter_mut().zip(src).for_each(|(y, &src)| *y = y.wrapping_add(src));
@@ -59,7 +67,7 @@ fn index_add_cpu<T: Number, I: IndexElement>(
 }
 
 /// A 16-bit sum stops growing at 2,048 or 256 times its terms. So all terms of an element are added up in f32, together.
-fn index_add_narrow_cpu<T: Float<Wide = f32>, I: IndexElement>(
+fn index_add_narrow_cpu<T: VectorFloat<Lane = f32>, I: IndexElement>(
     cx: &CpuContext,
     x: InOut<T>,
     index: In<I>,
@@ -71,20 +79,34 @@ fn index_add_narrow_cpu<T: Float<Wide = f32>, I: IndexElement>(
     let mut moves = memory::collect(index.iter().copied().zip(0usize..))?;
     cx.sort_unstable_by(&mut moves, Ord::cmp)?;
     for_each_matrix(cx, x, &index, src, p, |y, src, width, meter| {
-        let mut sums = [0.0; TILE];
-        for group in moves.chunk_by(|(to, _), (next_to, _)| to == next_to) {
-            let row = &mut y[group[0].0.to_usize() * width..][..width];
-            for (tile, start) in row.chunks_mut(TILE).zip((0..).step_by(TILE)) {
-                meter.add(group.len() * (tile.len() + JUMP))?;
-                let sums = &mut sums[..tile.len()];
-                sums.iter_mut().zip(&*tile).for_each(|(sum, y)| *sum = y.widen());
-                for (_, from) in group {
-                    sums.iter_mut().zip(&src[from * width + start..]).for_each(|(sum, src)| *sum += src.widen());
+        let groups = moves.chunk_by(|(to, _), (next_to, _)| to == next_to);
+        if width < T::LANES {
+            for group in groups {
+                meter.add(group.len() * JUMP)?;
+                for (column, y) in y[group[0].0.to_usize() * width..][..width].iter_mut().enumerate() {
+                    *y = T::narrow(
+                        group.iter().fold(y.widen(), |sum, (_, from)| sum + src[from * width + column].widen()),
+                    );
                 }
-                tile.iter_mut().zip(&*sums).for_each(|(y, &sum)| *y = T::narrow(sum));
             }
+            return Ok(());
         }
-        Ok(())
+        let mut sums = [0.0f32; TILE];
+        vectorize!(simd => {
+            for group in groups {
+                let row = &mut y[group[0].0.to_usize() * width..][..width];
+                for (tile, start) in row.chunks_mut(TILE).zip((0..).step_by(TILE)) {
+                    meter.add(group.len() * (tile.len() + JUMP))?;
+                    let sums = &mut sums[..tile.len()];
+                    map(simd, &*tile, &mut Writer::cached(sums), |y| y);
+                    for (_, from) in group {
+                        update(simd, sums, &src[from * width + start..][..tile.len()], |sum, src| sum + src);
+                    }
+                    map(simd, &*sums, &mut Writer::cached(tile), |sum| sum);
+                }
+            }
+            Ok(())
+        })
     })
 }
 

@@ -1,6 +1,7 @@
 //! Quantized dtypes, whose scale and zero point a dtype hook sets.
 
 use opdock_sdk::prelude::*;
+use opdock_simd::vectorize;
 
 opdock_sdk::register!(quantize, dequantize);
 
@@ -35,17 +36,19 @@ fn quantized_type(_: &Infer, p: &QuantizeParams) -> Result<ElementType> {
     ElementType::quantized(DType::QUInt8, p.scale, p.zero_point).map_err(invalid_argument)
 }
 
-/// Adding this to a small f32 and taking it away again rounds with ties to even. Unlike `round_ties_even`, that
-/// vectorizes on any x86-64.
+/// Adding this to a small f32 rounds it with ties to even, and leaves the integer in the sum's low bits. Unlike
+/// `round_ties_even` and `as`, that vectorizes on any CPU.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 fn quantize_cpu(cx: &CpuContext, x: In<f32>, q: Out<QUInt8>) -> Result<()> {
     let (scale, zero_point) = (q.scale() as f32, q.zero_point());
     cx.parallel_chunks(GRAIN, (x, q), move |_, (x, q)| {
-        for (q, x) in q.iter_mut().zip(x) {
-            let steps = (x / scale).clamp(-256.0, 256.0) + ROUNDER - ROUNDER;
-            *q = QUInt8::saturating_from(steps as i32 + zero_point);
-        }
+        vectorize!(_ => for (q, x) in q.iter_mut().zip(x) {
+            let steps = x / scale;
+            let steps = if steps.is_nan() { 0.0 } else { steps.clamp(-256.0, 256.0) };
+            let rounded = (steps + ROUNDER).to_bits().cast_signed() - ROUNDER.to_bits().cast_signed();
+            *q = QUInt8::saturating_from(rounded + zero_point);
+        });
     })
 }
 
@@ -61,6 +64,8 @@ fn dequantize() -> CustomOp {
 fn dequantize_cpu<Q: Quantized>(cx: &CpuContext, q: In<Q>, y: Out<f32>) -> Result<()> {
     let (scale, zero_point) = (q.scale() as f32, q.zero_point());
     cx.parallel_chunks(GRAIN, (q, y), move |_, (q, y)| {
-        y.iter_mut().zip(q).for_each(|(y, q)| *y = (q.stored() - zero_point) as f32 * scale);
+        vectorize!(_ => for (y, q) in y.iter_mut().zip(q) {
+            *y = (q.stored() - zero_point) as f32 * scale;
+        });
     })
 }

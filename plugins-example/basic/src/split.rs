@@ -1,5 +1,6 @@
 //! A list of outputs, whose length comes from a param.
 
+use opdock_sdk::bytemuck::{cast_slice, cast_slice_mut};
 use opdock_sdk::prelude::*;
 
 opdock_sdk::register!(split);
@@ -42,16 +43,26 @@ fn split_shapes(cx: &Infer, p: &SplitParams) -> Result<Vec<Shape>> {
 fn split_cpu<T: Element>(cx: &CpuContext, x: In<T>, parts: Outputs<Out<T>>, p: &SplitParams) -> Result<()> {
     let axis = x.axis(p.axis)?;
     let [_, size, inner] = x.around(axis);
-    let (mut start, mut meter) = (0, cx.work_meter());
-    for mut part in parts.filter(|part| !part.is_empty()) {
-        let width = part.shape()[axis] * inner;
-        for (to, row) in part.chunks_mut(width).zip(x.chunks(size * inner)) {
-            for (to, from) in to.chunks_mut(32 * GRAIN).zip(row[start..][..width].chunks(32 * GRAIN)) {
-                meter.add(to.len())?;
-                to.copy_from_slice(from);
-            }
-        }
+    let (bytes, step) = (cast_slice(&x), inner * size_of::<T>());
+    let mut start = 0;
+    for part in parts.filter(|part| !part.is_empty()) {
+        let width = part.shape()[axis] * step;
+        copy_rows(cx, &bytes[start..], size * step, width, cast_slice_mut(part.into_slice()))?;
         start += width;
     }
     Ok(())
+}
+
+/// Copies the `width` bytes that start at each multiple of `stride`.
+fn copy_rows(cx: &CpuContext, from: &[u8], stride: usize, width: usize, to: &mut [u8]) -> Result<()> {
+    cx.parallel_chunks(8 * GRAIN, to, |chunk, mut to| {
+        let (mut row, mut column) = (chunk.start / width, chunk.start % width);
+        while !to.is_empty() {
+            let piece;
+            (piece, to) = to.split_at_mut(to.len().min(width - column));
+            piece.copy_from_slice(&from[row * stride + column..][..piece.len()]);
+            row += 1;
+            column = 0;
+        }
+    })
 }

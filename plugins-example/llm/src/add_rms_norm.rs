@@ -3,7 +3,7 @@
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
-use crate::{ACTIVATIONS, Activation, cuda};
+use crate::{ACTIVATIONS, Activation, LANES, cuda};
 
 opdock_sdk::register!(add_rms_norm);
 
@@ -40,14 +40,63 @@ fn add_rms_norm_cpu<T: Activation>(
         return Ok(());
     }
     let (weight, width) = (weight.as_slice(), x.width());
+    if width < LANES {
+        return cx.parallel_rows(x.row_count(), grain(8 * LANES), (x, residual), |_, (x, residual)| {
+            short_rows(x, residual, weight, p.eps)
+        });
+    }
     cx.parallel_rows(x.row_count(), grain(2 * width), (x, residual), |_, (x, residual)| {
         vectorize!(simd => for (x, residual) in x.into_iter().zip(residual) {
             update(simd, residual, &*x, |residual, x| residual + x);
-            let mean_square = sum(simd, &*residual, |value| value * value) / width as f64;
-            let factor = T::splat(simd, (mean_square + p.eps).sqrt().recip());
+            let factor = T::splat(simd, factor_of(sum(simd, &*residual, |value| value * value), width, p.eps));
             update(simd, x, (&*residual, weight), |_, (value, weight)| value * factor * weight);
         });
     })
+}
+
+#[inline(always)]
+fn factor_of(squares: f64, width: usize, eps: f64) -> f64 {
+    (squares / width as f64 + eps).sqrt().recip()
+}
+
+/// Rows that do not fill a vector are gathered, so that they can go through each step together.
+fn short_rows<T: Activation>(
+    mut x: RowSlicesMut<T>,
+    mut residual: RowSlicesMut<T>,
+    weight: &[T],
+    eps: f64,
+) -> Result<()> {
+    let width = weight.len();
+    let mut tile = Tile::<f32>::try_new([width, 1], x.len() * width)?;
+    let weights = memory::collect(weight.iter().copied().cycle().take(tile.capacity()))?;
+    let (mut xs, mut residuals) = (memory::filled(weights.len(), T::ZERO)?, memory::filled(weights.len(), T::ZERO)?);
+    let rows = tile.capacity() / width;
+    for (x, residual) in x.chunks_mut(rows).zip(residual.chunks_mut(rows)) {
+        let length = x.len() * width;
+        as_one_slice(x, &mut xs[..length], |x| {
+            as_one_slice(residual, &mut residuals[..length], |residual| {
+                vectorize!(simd => {
+                    update(simd, residual, &*x, |residual, x| residual + x);
+                    map(simd, &*residual, &mut Writer::cached(tile.refill(length)), |value| value * value);
+                    tile.sums().iter_mut().for_each(|sum| *sum = factor_of((*sum).into(), width, eps) as f32);
+                    let inputs = (&*residual, tile.spread().1, &weights[..length]);
+                    update(simd, x, inputs, |_, (value, factor, weight)| value * factor * weight);
+                });
+            });
+        });
+    }
+    Ok(())
+}
+
+/// Lets `change` have the rows with no gaps between them: where they lie, or else in `room`.
+fn as_one_slice<T: Element>(mut rows: RowSlicesMut<T>, room: &mut [T], change: impl FnOnce(&mut [T])) {
+    if let Some(all) = rows.as_contiguous_mut() {
+        return change(all);
+    }
+    let width = rows.width();
+    room.chunks_mut(width).zip(rows.as_rows()).for_each(|(copy, row)| copy.copy_from_slice(row));
+    change(room);
+    rows.into_iter().zip(room.chunks(width)).for_each(|(row, copy)| row.copy_from_slice(copy));
 }
 
 fn add_rms_norm_cuda<T: Float>(

@@ -10,6 +10,13 @@ pub fn row_pieces(range: Range<usize>, width: usize) -> impl Iterator<Item = (us
     })
 }
 
+/// As [`row_pieces`], with none so wide that what is kept for each of its columns leaves the cache.
+pub fn strips(range: Range<usize>, width: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    row_pieces(range, width).flat_map(|(row, Range { start, end })| {
+        (start..end).step_by(BATCH).map(move |start| (row, start..end.min(start + BATCH)))
+    })
+}
+
 /// Some columns of a row, in a matrix with rows of `width`.
 #[inline]
 pub fn piece<'a, T>(matrix: &'a [T], width: usize, row: usize, columns: &Range<usize>) -> &'a [T] {
@@ -34,3 +41,43 @@ pub fn batch_length(width: usize) -> usize {
 
 /// A step down a strip costs as much as this many elements, besides its own.
 pub const STEP_DOWN: usize = 64;
+
+/// Shorter rows go through a [`Tile`](opdock_simd::Tile), since they would spend their time at their ends.
+pub const SHORT_ROW: usize = 48;
+
+/// How many rows of a narrow matrix are taken for one, which then fills whole vectors.
+pub const FOLD: usize = 16;
+
+/// How to reduce down the columns of matrices that lie one after another. The shape alone decides.
+pub enum Walk {
+    /// Several matrices of this height and width at a time.
+    Tiles([usize; 2]),
+    /// They have one column, which is a row in memory.
+    Rows,
+    /// [`FOLD`] rows at a time.
+    Folded,
+    /// A row at a time, in strips that threads share.
+    Strips,
+}
+
+impl Walk {
+    pub fn of(height: usize, width: usize) -> Self {
+        match (height, width) {
+            (1, _) => Self::Tiles([1, 1]),
+            (..SHORT_ROW, 1) => Self::Tiles([height, 1]),
+            (_, 1) => Self::Rows,
+            (..=256, _) if width < 64 || height * width <= 4 * BATCH => Self::Tiles([height, width]),
+            (_, ..64) => Self::Folded,
+            _ => Self::Strips,
+        }
+    }
+}
+
+/// Takes results for folded rows, and gives each the combined result of all that belong to its column.
+pub fn unfold<T: Copy>(results: &mut [T], width: usize, combine: impl Fn(T, T) -> T) {
+    let (first, others) = results.split_at_mut(width);
+    for other in others.chunks(width) {
+        first.iter_mut().zip(other).for_each(|(first, &other)| *first = combine(*first, other));
+    }
+    others.chunks_mut(width).for_each(|other| other.copy_from_slice(first));
+}

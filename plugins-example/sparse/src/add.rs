@@ -3,19 +3,18 @@
 use opdock_sdk::prelude::*;
 
 use crate::REALS;
-use crate::entries::{Build, sorted};
+use crate::entries::{Build, sorted, visit_entries};
+use crate::merge::merge;
 
 opdock_sdk::register!(add);
 
-/// `kernels!` for two operands of one sparse format, with every dtype and pair of index types.
+/// `kernels!` for a function of two sparse operands and their sum, with every dtype and pair of index types.
 macro_rules! add_kernels {
-    ($($float:ty, $format:ident);+) => {
-        kernels!(add_sparse: $(
-            ($float, $format<i32>, $format<i32>, $format<i32>),
-            ($float, $format<i32>, $format<i64>, $format<i64>),
-            ($float, $format<i64>, $format<i32>, $format<i64>),
-            ($float, $format<i64>, $format<i64>, $format<i64>)
-        ),+)
+    ($function:ident) => {
+        kernels!($function:
+            (f32, i32, i32, i32), (f32, i32, i64, i64), (f32, i64, i32, i64), (f32, i64, i64, i64),
+            (f64, i32, i32, i32), (f64, i32, i64, i64), (f64, i64, i32, i64), (f64, i64, i64, i64),
+        )
     };
 }
 
@@ -26,7 +25,8 @@ fn add() -> CustomOp {
         .input(Arg::new("b").dtype_of("a").shape("[m, n]"))
         .output(Arg::new("c").dtype_of("a").shape("[m, n]"))
         .infer_format(common_format)
-        .compute(Cpu, add_kernels!(f32, Csr; f32, Coo; f64, Csr; f64, Coo))
+        .compute(Cpu, add_kernels!(add_csr))
+        .compute(Cpu, add_kernels!(add_coo))
         .compute(Cpu, kernels!(add_dense: f32, f64))
 }
 
@@ -42,16 +42,34 @@ fn common_format(cx: &Infer) -> Result<Layout> {
     Ok(if b.index_type() == Some(IndexType::I64) { b } else { a })
 }
 
-/// Sorting is a merge where each operand is in order already, so that case needs no code of its own.
-fn add_sparse<T: Real, A: Sparse, B: Sparse, C: Build>(
+fn add_csr<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
+    cx: &CpuContext,
+    a: In<T, Csr<A>>,
+    b: In<T, Csr<B>>,
+    c: Alloc<T, Csr<C>>,
+) -> Result<()> {
+    let are_in_order = a.is_sorted() && a.is_unique() && b.is_sorted() && b.is_unique();
+    if are_in_order { merge(cx, a, b, c) } else { sort_together(cx, a, b, c) }
+}
+
+fn add_coo<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
+    cx: &CpuContext,
+    a: In<T, Coo<A>>,
+    b: In<T, Coo<B>>,
+    c: Alloc<T, Coo<C>>,
+) -> Result<()> {
+    sort_together(cx, a, b, c)
+}
+
+fn sort_together<T: Real, A: Sparse, B: Sparse, C: Build>(
     cx: &CpuContext,
     a: In<T, A>,
     b: In<T, B>,
     c: Alloc<T, C>,
 ) -> Result<()> {
     let entries = sorted(cx, a.shape()[0], a.len() + b.len(), &|visit| {
-        a.try_for_each_entry(&mut *visit)?;
-        b.try_for_each_entry(visit)
+        visit_entries(a, |value| value, visit)?;
+        visit_entries(b, |value| value, visit)
     })?;
     C::build_summed(cx, c, a.dims(), entries)
 }

@@ -3,7 +3,7 @@
 use opdock_sdk::prelude::*;
 
 use crate::REALS;
-use crate::entries::{Build, ENTRY_COST, Entry, sorted};
+use crate::entries::{Build, ENTRY_COST, Entry, fill_gaps, sorted, visit_entries};
 
 opdock_sdk::register!(to_csr, to_coo, to_dense);
 
@@ -43,12 +43,82 @@ fn to_dense() -> CustomOp {
         .compute(Cpu, kernels!(copy: f32, f64))
 }
 
-fn sparse_to_csr<T: Real, S: Sparse>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, Csr<S::Index>>) -> Result<()> {
-    Build::build_summed(cx, y, x.dims(), sorted(cx, x.shape()[0], x.len(), &|visit| x.try_for_each_entry(visit))?)
+/// A sparse format whose entries, if they are in order, become another's with no sorting.
+trait Convert: Sparse + Sized {
+    fn columns<'a, T>(x: In<'a, T, Self>) -> &'a [Self::Index];
+
+    fn write_offsets<T>(cx: &CpuContext, x: In<T, Self>, offsets: &mut [Self::Index]) -> Result<()>;
+
+    fn write_rows<T>(cx: &CpuContext, x: In<T, Self>, rows: &mut [Self::Index]) -> Result<()>;
 }
 
-fn sparse_to_coo<T: Real, S: Sparse>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, Coo<S::Index>>) -> Result<()> {
-    Build::build_summed(cx, y, x.dims(), sorted(cx, x.shape()[0], x.len(), &|visit| x.try_for_each_entry(visit))?)
+impl<I: IndexElement> Convert for Csr<I> {
+    fn columns<'a, T>(x: In<'a, T, Self>) -> &'a [I] {
+        x.structure().columns()
+    }
+
+    fn write_offsets<T>(cx: &CpuContext, x: In<T, Self>, offsets: &mut [I]) -> Result<()> {
+        copy_slice(cx, x.structure().offsets(), offsets)
+    }
+
+    fn write_rows<T>(cx: &CpuContext, x: In<T, Self>, rows: &mut [I]) -> Result<()> {
+        invert(cx, &x.structure().offsets()[1..], rows, 0)
+    }
+}
+
+impl<I: IndexElement> Convert for Coo<I> {
+    fn columns<'a, T>(x: In<'a, T, Self>) -> &'a [I] {
+        x.structure().columns()
+    }
+
+    fn write_offsets<T>(cx: &CpuContext, x: In<T, Self>, offsets: &mut [I]) -> Result<()> {
+        invert(cx, x.structure().rows(), offsets, 1)
+    }
+
+    fn write_rows<T>(cx: &CpuContext, x: In<T, Self>, rows: &mut [I]) -> Result<()> {
+        copy_slice(cx, x.structure().rows(), rows)
+    }
+}
+
+/// Sets `counts[at]` to how many of the rising `numbers` are at most `at - gap`.
+///
+/// Of the rows' ends that gives each entry's row, and of the entries' rows it gives the offsets.
+fn invert<I: IndexElement>(cx: &CpuContext, numbers: &[I], counts: &mut [I], gap: usize) -> Result<()> {
+    cx.parallel_chunks(GRAIN, counts, |places, counts| {
+        let place = |number: &I| number.to_usize().saturating_add(gap);
+        let [first, end] =
+            [places.start, places.end].map(|limit| numbers.partition_point(|number| place(number) < limit));
+        counts.fill(I::from_usize(first));
+        for (count, number) in (first + 1..).zip(numbers.get(first..end).unwrap_or_default()) {
+            counts[place(number) - places.start] = I::from_usize(count);
+        }
+        fill_gaps(counts);
+    })
+}
+
+fn sparse_to_csr<T: Real, S: Convert>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, Csr<S::Index>>) -> Result<()> {
+    if !(x.is_sorted() && x.is_unique()) {
+        return sort_into(cx, x, y);
+    }
+    let y = y.allocate(x.dims(), x.len())?;
+    S::write_offsets(cx, x, y.offsets)?;
+    copy_slice(cx, S::columns(x), y.columns)?;
+    copy_slice(cx, &x, y.values)
+}
+
+fn sparse_to_coo<T: Real, S: Convert>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, Coo<S::Index>>) -> Result<()> {
+    if !(x.is_sorted() && x.is_unique()) {
+        return sort_into(cx, x, y);
+    }
+    let y = y.allocate(x.dims(), x.len())?;
+    S::write_rows(cx, x, y.rows)?;
+    copy_slice(cx, S::columns(x), y.columns)?;
+    copy_slice(cx, &x, y.values)
+}
+
+fn sort_into<T: Real, S: Sparse, B: Build>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, B>) -> Result<()> {
+    let entries = sorted(cx, x.shape()[0], x.len(), &|visit| visit_entries(x, |value| value, visit))?;
+    B::build_summed(cx, y, x.dims(), entries)
 }
 
 fn from_dense<T: Real, S: Build>(cx: &CpuContext, x: In<T>, y: Alloc<T, S>) -> Result<()> {
@@ -65,16 +135,22 @@ fn from_dense<T: Real, S: Build>(cx: &CpuContext, x: In<T>, y: Alloc<T, S>) -> R
     S::build(cx, y, [height, width], count, pieces)
 }
 
-fn sparse_to_dense<T: Real, S: Sparse>(cx: &CpuContext, x: In<T, S>, mut y: Out<T>) -> Result<()> {
+fn sparse_to_dense<T: Real, S: Sparse>(cx: &CpuContext, x: In<T, S>, y: Out<T>) -> Result<()> {
     let [_, width] = x.dims();
-    cx.parallel_chunks(GRAIN, &mut y, |_, y| y.fill(T::ZERO))?;
+    let y = y.into_slice();
+    // Zero bytes are written by the C library, with the best instructions that the CPU has.
+    cx.parallel_chunks(4 * GRAIN, &mut *y, |_, y| opdock_sdk::bytemuck::fill_zeroes(y))?;
     let mut meter = cx.work_meter();
-    x.try_for_each_entry(|row, column, value| {
-        y[row * width + column] += value;
-        meter.add(ENTRY_COST)
+    visit_entries::<T, S, S::Index, T>(x, |value| value, &mut |batch| {
+        batch.iter().for_each(|entry| y[entry.row.to_usize() * width + entry.column.to_usize()] += entry.value);
+        meter.add(batch.len() * ENTRY_COST)
     })
 }
 
 fn copy<T: Real>(cx: &CpuContext, x: In<T>, y: Out<T>) -> Result<()> {
-    cx.parallel_chunks(4 * GRAIN, (x, y), |_, (x, y)| y.copy_from_slice(x))
+    copy_slice(cx, &x, y.into_slice())
+}
+
+fn copy_slice<T: Element>(cx: &CpuContext, from: &[T], to: &mut [T]) -> Result<()> {
+    cx.parallel_chunks(4 * GRAIN, (from, to), |_, (from, to)| to.copy_from_slice(from))
 }

@@ -12,6 +12,9 @@ const BUCKET: usize = 4096;
 /// Filling many more buckets than this at once would miss the cache on each entry.
 const MOST_BUCKETS: usize = 512;
 
+/// How many entries are visited at once.
+const BATCH: usize = 256;
+
 /// The standard stable sort needs no heap for this many entries.
 const SHORT: usize = 128;
 
@@ -32,8 +35,23 @@ impl<I: IndexElement, V> Entry<I, V> {
     }
 }
 
-/// Takes an entry's row, column and value. It is `dyn`, so that the many kernels can share a few sorts.
-type Visit<'a, V> = &'a mut dyn FnMut(usize, usize, V) -> Result<()>;
+/// Takes some entries. It is `dyn`, so that the many kernels can share a few sorts.
+pub type Visit<'a, I, V> = &'a mut dyn FnMut(&[Entry<I, V>]) -> Result<()>;
+
+/// Shows `visit` the entries of `x` in their stored order, each with what `value` makes of its own.
+pub fn visit_entries<T: Element, S: Sparse, I: IndexElement, V: Element>(
+    x: In<T, S>,
+    mut value: impl FnMut(T) -> V,
+    visit: Visit<I, V>,
+) -> Result<()> {
+    let (mut batch, mut count) = ([Entry::default(); BATCH], 0);
+    x.try_for_each_entry(|row, column, own| {
+        batch[count] = Entry::new(row, column, value(own));
+        count = (count + 1) % BATCH;
+        if count == 0 { visit(&batch) } else { Ok(()) }
+    })?;
+    visit(&batch[..count])
+}
 
 /// Sorts `count` entries by row, then column, and keeps those at one position in their order.
 ///
@@ -43,15 +61,15 @@ pub fn sorted<I: IndexElement, V: Element>(
     cx: &CpuContext,
     height: usize,
     count: usize,
-    for_each: &dyn Fn(Visit<V>) -> Result<()>,
+    for_each: &dyn Fn(Visit<I, V>) -> Result<()>,
 ) -> Result<Vec<Entry<I, V>>> {
     I::try_from_usize(height.saturating_sub(1))?;
     let shift = (height / count.div_ceil(BUCKET).clamp(1, MOST_BUCKETS)).max(1).ilog2();
     let mut sizes = memory::filled((height >> shift) + 1, 0)?;
     let mut meter = cx.work_meter();
-    for_each(&mut |row, _, _| {
-        sizes[row >> shift] += 1;
-        meter.add(ENTRY_COST)
+    for_each(&mut |batch| {
+        batch.iter().for_each(|entry| sizes[entry.row.to_usize() >> shift] += 1);
+        meter.add(batch.len() * ENTRY_COST)
     })?;
 
     let mut entries = memory::with_capacity(count)?;
@@ -60,15 +78,44 @@ pub fn sorted<I: IndexElement, V: Element>(
         entries.resize(count.min(entries.len() + GRAIN), Entry::default());
     }
     let mut slots = memory::collect(buckets(&mut entries, &sizes).map(<[_]>::iter_mut))?;
-    for_each(&mut |row, column, value| {
-        *slots[row >> shift].next().expect("each entry was counted") = Entry::new(row, column, value);
-        meter.add(ENTRY_COST)
+    for_each(&mut |batch| {
+        for &entry in batch {
+            *slots[entry.row.to_usize() >> shift].next().expect("each entry was counted") = entry;
+        }
+        meter.add(batch.len() * ENTRY_COST)
     })?;
 
-    cx.parallel_each(buckets(&mut entries, &sizes), |bucket| {
-        merge_sort(bucket, &mut memory::with_capacity(bucket.len() / 2)?, &mut cx.work_meter())
-    })?;
+    cx.parallel_each(buckets(&mut entries, &sizes), |bucket| sort_bucket(bucket, 1 << shift, &mut cx.work_meter()))?;
     Ok(entries)
+}
+
+/// Sorts entries that lie in `rows` neighbouring rows, from a multiple of that power of two on.
+fn sort_bucket<I: IndexElement, V: Element>(
+    bucket: &mut [Entry<I, V>],
+    rows: usize,
+    meter: &mut WorkMeter,
+) -> Result<()> {
+    // Counting spares most comparisons, but takes time for each row, and memory for a whole copy.
+    if bucket.len() < rows / 8 || bucket.len() > GRAIN * 4 {
+        return merge_sort(bucket, &mut memory::with_capacity(bucket.len() / 2)?, meter);
+    }
+    let row_of = |entry: &Entry<I, V>| entry.row.to_usize() & (rows - 1);
+    let mut ends = memory::filled(rows + 1, 0)?;
+    bucket.iter().for_each(|entry| ends[row_of(entry) + 1] += 1);
+    (0..rows).for_each(|row| ends[row + 1] += ends[row]);
+    let mut spare = memory::collect(bucket.iter().copied())?;
+    for entry in &spare {
+        bucket[ends[row_of(entry)]] = *entry;
+        ends[row_of(entry)] += 1;
+    }
+    let mut start = 0;
+    for end in ends {
+        if end - start > 1 {
+            merge_sort(&mut bucket[start..end], &mut spare, meter)?;
+        }
+        start = end;
+    }
+    Ok(())
 }
 
 /// A stable sort whose buffer, `spare`, has room for half the entries. The standard one aborts if it cannot get its own.
@@ -121,11 +168,8 @@ pub fn repeats<T: Element, S: Sparse>(cx: &CpuContext, x: In<T, S>) -> Result<Ve
         return Ok(Vec::new());
     }
     let numbered = sorted::<S::Index, u64>(cx, x.shape()[0], x.len(), &|visit| {
-        let mut number = 0;
-        x.try_for_each_entry(|row, column, _| {
-            number += 1;
-            visit(row, column, number - 1)
-        })
+        let mut numbers = 0..;
+        visit_entries(x, |_| numbers.next().unwrap_or_default(), visit)
     })?;
     let (mut repeats, mut meter) = (Vec::new(), cx.work_meter());
     for group in numbered.chunk_by(|a, b| a.position() == b.position()) {
@@ -170,6 +214,15 @@ pub trait Build: Sparse + Sized {
     }
 }
 
+/// Raises each number to the largest before it.
+pub fn fill_gaps<I: IndexElement>(numbers: &mut [I]) {
+    let mut largest = I::default();
+    for number in numbers {
+        largest = largest.max(*number);
+        *number = largest;
+    }
+}
+
 /// Calls `store` with each entry and its number. A piece has up to [`GRAIN`] entries.
 fn store_each<E>(
     cx: &CpuContext,
@@ -196,15 +249,13 @@ impl<I: IndexElement> Build for Csr<I> {
         pieces: impl Iterator<Item: Iterator<Item = Entry<I, T>>>,
     ) -> Result<()> {
         let csr = matrix.allocate(shape, count)?;
-        // First each row's end, which stays zero for an empty row. Then an empty row ends where the one before does.
+        // First each row's end, which stays zero for an empty row.
         csr.offsets.fill(I::default());
         store_each(cx, pieces, |number, entry| {
             csr.offsets[entry.row.to_usize() + 1] = I::from_usize(number + 1);
             (csr.columns[number], csr.values[number]) = (entry.column, entry.value);
         })?;
-        for row in 0..shape[0] {
-            csr.offsets[row + 1] = csr.offsets[row + 1].max(csr.offsets[row]);
-        }
+        fill_gaps(csr.offsets);
         Ok(())
     }
 }

@@ -16,6 +16,7 @@ mod add;
 mod convert;
 mod entries;
 mod masked_matmul;
+mod merge;
 mod relu;
 mod spmm;
 mod spmm_cuda;

@@ -9,7 +9,10 @@ use crate::entries::repeats;
 opdock_sdk::register!(masked_matmul);
 
 /// Going to an entry's row and column, and summing the lanes, costs about as much as this many elements.
-const JUMP: usize = 128;
+const JUMP: usize = 64;
+
+/// `b` is transposed in squares of this side, so that each cache line is fetched once.
+const TILE: usize = 16;
 
 fn masked_matmul() -> CustomOp {
     let mask = Arg::new("mask").format(Format::Csr).shape("[m, n]");
@@ -53,30 +56,58 @@ fn sample_product<T: VectorReal, I: IndexElement>(
     if c.is_empty() {
         return Ok(());
     }
-    let columns_of_b = transpose(cx, b)?;
+    // With fewer entries than columns, most of a transposed `b` would go unused.
+    let [_, width] = b.dims();
+    let columns_of_b = (c.len() >= width).then(|| transpose(cx, b)).transpose()?;
+    let (a, b) = (a.as_slice(), b.as_slice());
     // Cutting the entries, and not the rows, gives each task the same work however uneven the rows are.
-    cx.parallel_chunks(grain(depth + JUMP), c, |entries, values| {
+    cx.parallel_chunks(grain(depth + JUMP), c, |entries, mut values| {
         let mut row = structure.offsets()[1..].partition_point(|end| end.to_usize() <= entries.start);
-        for (entry, value) in entries.zip(values) {
-            while structure.row(row)?.end <= entry {
+        let mut column_of_b = memory::filled(depth, T::ZERO)?;
+        vectorize!(simd => {
+            while !values.is_empty() {
+                let (first, row_of_a) = (entries.end - values.len(), &a[row * depth..][..depth]);
+                let count = structure.row(row)?.end.saturating_sub(first).min(values.len());
+                for (entry, value) in (first..).zip(values.split_off_mut(..count).unwrap_or_default()) {
+                    let column = structure.column(entry)?;
+                    let column = match columns_of_b {
+                        Some(columns) => &columns[column * depth..][..depth],
+                        None => gather(b, column, width, &mut column_of_b),
+                    };
+                    *value = dot(simd, row_of_a, column);
+                }
                 row += 1;
             }
-            *value = dot(&a[row * depth..][..depth], &columns_of_b[structure.column(entry)? * depth..][..depth]);
-        }
-        Ok(())
+            Ok(())
+        })
     })
 }
 
-fn dot<T: VectorReal>(a: &[T], b: &[T]) -> T {
-    T::from_f64(vectorize!(simd => sum(simd, (a, b), |(a, b)| a * b)))
+#[inline(always)]
+fn dot<S: Simd, T: VectorReal>(simd: S, a: &[T], b: &[T]) -> T {
+    if a.len() < T::LANES {
+        return a.iter().zip(b).fold(T::ZERO, |sum, (&a, &b)| sum + a * b);
+    }
+    T::from_f64(sum(simd, (a, b), |(a, b)| a * b))
+}
+
+/// Fills `values` with every `step`th element of `matrix` from `first` on.
+#[inline(always)]
+fn gather<'a, T: Copy>(matrix: &[T], first: usize, step: usize, values: &'a mut [T]) -> &'a [T] {
+    values.iter_mut().enumerate().for_each(|(at, value)| *value = matrix[first + at * step]);
+    values
 }
 
 fn transpose<'a, T: Real>(cx: &'a CpuContext, matrix: In<T>) -> Result<&'a [T]> {
-    let [height, width] = matrix.dims();
+    let ([height, width], matrix) = (matrix.dims(), matrix.as_slice());
     let transposed = cx.scratch(matrix.len())?;
     cx.parallel_rows(width, grain(height), &mut *transposed, |columns, block| {
-        for (column, values) in columns.zip(block.chunks_mut(height.max(1))) {
-            values.iter_mut().zip(matrix[column..].iter().step_by(width)).for_each(|(to, from)| *to = *from);
+        for (left, strip) in columns.step_by(TILE).zip(block.chunks_mut(TILE * height.max(1))) {
+            for top in (0..height).step_by(TILE) {
+                for (column, values) in (left..).zip(strip.chunks_mut(height)) {
+                    gather(matrix, top * width + column, width, &mut values[top..height.min(top + TILE)]);
+                }
+            }
         }
     })?;
     Ok(transposed)

@@ -1,6 +1,7 @@
 //! A matrix in any format times a dense one. The host picks the kernel by the format of `a`.
 
-use opdock_sdk::Error;
+use std::ops::Range;
+
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
@@ -9,10 +10,10 @@ use crate::spmm_cuda::spmm_cuda;
 
 opdock_sdk::register!(spmm);
 
-/// From this many bytes, the rows of `b` come from far enough away that it pays to ask for them early.
-const PREFETCH_FROM: usize = 4 << 20;
+/// The sums of this many bytes of a row of `c` stay in registers.
+const BLOCK_BYTES: usize = 256;
 
-/// How many entries early.
+/// How many entries early a row of `b` is asked for, if it comes from far away.
 const PREFETCH_DISTANCE: usize = 24;
 
 fn spmm() -> CustomOp {
@@ -36,45 +37,66 @@ fn spmm_csr<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Csr<I>>, b: In<T
     // Many small tasks, so that threads stay busy when a few rows hold most of the entries.
     let rows_per_task = 2 * grain((a.len() / height + 1) * width.max(8));
     cx.parallel_each(c.chunks_mut(rows_per_task * width).enumerate(), |(task, c)| {
-        let first_row = task * rows_per_task;
-        match width {
-            64.. => vectorize!(_ => csr_rows::<T, I, 64>(a, first_row, b, c)),
-            16.. => vectorize!(_ => csr_rows::<T, I, 16>(a, first_row, b, c)),
-            8.. => csr_rows::<T, I, 8>(a, first_row, b, c),
-            4.. => csr_rows::<T, I, 4>(a, first_row, b, c),
-            _ => csr_rows::<T, I, 1>(a, first_row, b, c),
+        let (first_row, block) = (task * rows_per_task, BLOCK_BYTES / size_of::<T>());
+        // A few rows go through all their blocks together, while the lines that neighbouring blocks share are at hand.
+        let rows_at_once = if width <= block { rows_per_task } else { 8 };
+        for (c, first_row) in c.chunks_mut(rows_at_once * width).zip((first_row..).step_by(rows_at_once)) {
+            for columns in (0..width).step_by(block).map(|start| start..width.min(start + block)) {
+                let multiply = match columns.len() {
+                    33.. => csr_block::<T, I, 32>,
+                    17.. => csr_block::<T, I, 16>,
+                    9.. => csr_block::<T, I, 8>,
+                    5.. => csr_block::<T, I, 4>,
+                    3.. => csr_block::<T, I, 2>,
+                    _ => csr_block::<T, I, 1>,
+                };
+                multiply(a, first_row, b, columns, c)?;
+            }
         }
+        Ok(())
     })
 }
 
-/// Computes rows of `c` in tiles of `TILE` columns, whose sums stay in registers. The last may overlap the one before.
-#[inline(always)]
-fn csr_rows<T: Real, I: IndexElement, const TILE: usize>(
+/// Computes some columns of some rows of `c`: the first `HALF` and the last `HALF`, which may overlap.
+fn csr_block<T: Real, I: IndexElement, const HALF: usize>(
     a: In<T, Csr<I>>,
     first_row: usize,
     b: In<T>,
+    block: Range<usize>,
     c: &mut [T],
 ) -> Result<()> {
-    let ([depth, width], b) = (b.dims(), b.as_slice());
-    let structure = a.structure();
-    let upcoming = if size_of_val(b) >= PREFETCH_FROM { structure.columns().get(PREFETCH_DISTANCE..) } else { None };
-    let upcoming = upcoming.unwrap_or_default();
+    // What is made inside stays in registers, where what is captured would be read again for each entry.
+    vectorize!(_ => {
+        let ([depth, width], structure, values) = (b.dims(), a.structure(), a.as_slice());
+        let is_far = Caches::get().outgrow_own(size_of_val(b.as_slice()) / 4);
+        let upcoming = structure.columns().get(PREFETCH_DISTANCE..).filter(|_| is_far).unwrap_or_default();
+        let (b, length) = (b.as_slice().get(block.start..).unwrap_or_default(), block.len());
+        assert!((HALF..=2 * HALF).contains(&length));
 
-    for (row, c) in (first_row..).zip(c.chunks_mut(width)) {
-        let (entries, (columns, values)) = (structure.row(row)?, a.row(row)?);
-        for start in (0..width).step_by(TILE).map(|start| start.min(width - TILE)) {
-            let tile_of_b = |column: I| Ok::<_, Error>(&b[column.checked(depth)? * width + start..][..TILE]);
-            let mut sums = [T::ZERO; TILE];
-            for (entry, (&column, &value)) in (entries.start..).zip(columns.iter().zip(values)) {
-                if let Some(&column) = upcoming.get(entry) {
-                    prefetch(tile_of_b(column)?);
+        for (row, c) in (first_row..).zip(c.chunks_mut(width)) {
+            let entries = structure.row(row)?;
+            let (columns, values) = (&structure.columns()[entries.clone()], &values[entries.clone()]);
+            let (mut front, mut back) = ([T::ZERO; HALF], [T::ZERO; HALF]);
+            for (entry, (column, &value)) in (entries.start..).zip(columns.iter().zip(values)) {
+                if const { HALF * size_of::<T>() >= 64 }
+                    && let Some(column) = upcoming.get(entry)
+                {
+                    let start = column.checked(depth)? * width;
+                    let terms = &b[start..start + length];
+                    prefetch(&terms[..HALF]);
+                    prefetch(&terms[length - HALF..][..HALF]);
+                    prefetch(&terms[length - 1..][..1]);
                 }
-                add_scaled(&mut sums, value, tile_of_b(column)?);
+                let start = column.checked(depth)? * width;
+                let terms = &b[start..start + length];
+                add_scaled(&mut front, value, &terms[..HALF]);
+                add_scaled(&mut back, value, &terms[length - HALF..][..HALF]);
             }
-            c[start..][..TILE].copy_from_slice(&sums);
+            c[block.start..][..HALF].copy_from_slice(&front);
+            c[block.end - HALF..][..HALF].copy_from_slice(&back);
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 fn spmm_coo<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Coo<I>>, b: In<T>, c: Out<T>) -> Result<()> {

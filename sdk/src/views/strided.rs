@@ -63,6 +63,12 @@ macro_rules! element_iterators {
                 self.0.advance(1).map(|(offset, _)| unsafe { &$($mutable)? *self.0.runs.data::<T>().offset(offset) })
             }
 
+            #[inline]
+            fn nth(&mut self, skipped: usize) -> Option<Self::Item> {
+                self.0.skip(skipped);
+                self.next()
+            }
+
             fn size_hint(&self) -> (usize, Option<usize>) {
                 (self.0.left(), Some(self.0.left()))
             }

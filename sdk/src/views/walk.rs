@@ -157,6 +157,13 @@ impl Walk<'_> {
         has_no_gap.then_some(self.offset)
     }
 
+    /// Passes this many items, or all that are left.
+    #[inline]
+    pub fn skip(&mut self, count: usize) {
+        let next = self.next_run * self.runs.length - self.left_in_run;
+        *self = self.runs.walk(next + count.min(self.left)..next + self.left);
+    }
+
     /// Passes up to `most` items, all in one run. Returns the first one's offset, and their number.
     #[inline]
     pub fn advance(&mut self, most: usize) -> Option<(isize, usize)> {

@@ -16,6 +16,7 @@ macro_rules! on_each_path {
 mod functions;
 mod narrow;
 mod products;
+mod tile;
 
 fn mapped<S: Simd, A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(
     simd: S,
@@ -100,6 +101,32 @@ fn reductions_see_each_element_once() {
             assert_eq!(sum(simd, &wide[..], |x| x), wide.iter().sum::<f64>(), "{name} {count}");
             assert_eq!(max(simd, &wide), wide.iter().copied().fold(f64::NEG_INFINITY, f64::max), "{name} {count}");
         });
+    }
+}
+
+#[test]
+fn loops_in_place_and_with_a_sum_change_each_element_once() {
+    for count in lengths() {
+        let x = integers(count);
+        let plus = |step: f32| x.iter().map(|x| x + step).collect::<Vec<_>>();
+        on_each_path!(name, simd => {
+            let mut y = vec![99.0f32; count];
+            let total = map_and_sum(simd, &x[..], &mut y, |x| x + 1.0);
+            assert_eq!((total, &y), (plus(1.0).iter().sum::<f32>().into(), &plus(1.0)), "{name} {count}");
+            map_in_place(simd, &mut y, |y| y + 1.0);
+            assert_eq!(y, plus(2.0), "{name} {count}");
+            update(simd, &mut y, &x[..], |y, x| y + y - x);
+            assert_eq!(y, plus(4.0), "{name} {count}");
+        });
+    }
+}
+
+#[test]
+fn the_maximum_is_found_wherever_it_lies() {
+    for place in 0..150 {
+        let mut x = integers(150);
+        x[place] = 12.0;
+        on_each_path!(name, simd => assert_eq!(max(simd, &x), 12.0, "{name} {place}"));
     }
 }
 

@@ -2,14 +2,18 @@
 //!
 //! The activations are not quantized. Each weight becomes an f32 in a register, and is multiplied there.
 
-mod cpu;
-mod weights;
+mod many_rows;
+mod one_row;
 
 use opdock_sdk::prelude::*;
 
-use crate::ACTIVATIONS;
+use crate::{ACTIVATIONS, Activation};
 
 opdock_sdk::register!(matmul_int4);
+
+/// The weights that share a scale, and their bytes.
+const GROUP: usize = 32;
+const GROUP_BYTES: usize = GROUP / 2;
 
 fn matmul_int4() -> CustomOp {
     let weight = Arg::new("weight").dtype(DType::U8).shape("[n, k / 2]");
@@ -22,5 +26,26 @@ fn matmul_int4() -> CustomOp {
         .output(Arg::new("y").dtype_of("x").shape("[m, n]"))
         .independent_along(["m", "n"])
         .autocast(Autocast::Lower)
-        .compute(Cpu, kernels!(cpu::matmul_int4: f32, f16, bf16))
+        .compute(Cpu, kernels!(matmul_int4_cpu: f32, f16, bf16))
+}
+
+/// Tasks share out the rows of `weight`, so each weight is read from memory once.
+fn matmul_int4_cpu<T: Activation>(
+    cx: &CpuContext,
+    x: In<T, Rows>,
+    weight: In<u8, Rows>,
+    scales: In<T, Rows>,
+    mut y: Out<T>,
+) -> Result<()> {
+    if x.is_empty() || y.is_empty() {
+        y.fill(T::ZERO);
+        return Ok(());
+    }
+    let (weight, scales) = (weight.rows(), scales.rows());
+    // Storing the unpacked weights costs about as much as unpacking them again.
+    if x.row_count() > 2 || x.row_count() > 1 && x.width() < 512 {
+        return many_rows::multiply(cx, x.rows(), weight, scales, &mut y);
+    }
+    let mut rows = x.rows().iter().zip(y.chunks_mut(weight.len()));
+    rows.try_for_each(|(x, y)| one_row::multiply(cx, x, weight, scales, y))
 }

@@ -4,11 +4,11 @@ use opdock_simd::prelude::*;
 use super::RmsParams;
 use crate::layout::{BATCH, BATCH_ROWS, batch_length};
 
+/// Shorter rows do not fill two vectors.
+const SHORT_ROW: usize = 32;
+
 /// A row this long has left the cache by its second pass anyway, so threads may as well share it.
 const LONG_ROW: usize = 8 * GRAIN;
-
-/// An input of this many elements is likely to come from memory.
-const UNCACHED: usize = 1 << 22;
 
 pub fn cpu<T: VectorFloat>(
     cx: &CpuContext,
@@ -26,10 +26,17 @@ pub fn cpu<T: VectorFloat>(
         return Ok(());
     }
 
+    if width < SHORT_ROW {
+        return cx.parallel_rows(rows, grain(2 * width), (x, y, rstd), |_, (x, y, rstd)| {
+            short_rows(x, weight, y, rstd, width, p.eps)
+        });
+    }
+
+    let comes_from_memory = Caches::get().outgrow_all(size_of_val(x.as_slice()));
     cx.parallel_rows(rows, grain(width), (x, y, rstd), |_, (x, y, rstd)| {
         let mut rstd = rstd.unwrap_or_default().iter_mut();
         let mut next_factor = |squares: f64| {
-            let factor = (squares / width as f64 + p.eps).sqrt().recip();
+            let factor = factor_of(squares, width, p.eps);
             if let Some(rstd) = rstd.next() {
                 *rstd = Float::from_f64(factor);
             }
@@ -39,7 +46,7 @@ pub fn cpu<T: VectorFloat>(
             let mut factors = [0.0; BATCH_ROWS];
             Writer::scope(y, total, |y| {
                 vectorize!(simd => for (number, batch) in x.chunks(batch_length(width)).enumerate() {
-                    if total >= UNCACHED && width > BATCH {
+                    if comes_from_memory && width > BATCH {
                         // Memory would be idle during the sum, so it starts on the next row.
                         prefetch(x.get((number + 1) * width..(number + 1) * width + BATCH / 2).unwrap_or_default());
                     }
@@ -61,6 +68,36 @@ pub fn cpu<T: VectorFloat>(
         }
         Ok(())
     })
+}
+
+#[inline(always)]
+fn factor_of(squares: f64, width: usize, eps: f64) -> f64 {
+    (squares / width as f64 + eps).sqrt().recip()
+}
+
+fn short_rows<T: VectorFloat>(
+    x: &[T],
+    weight: Option<&[T]>,
+    y: &mut [T],
+    mut rstd: Option<&mut [T::Wide]>,
+    width: usize,
+    eps: f64,
+) -> Result<()> {
+    let (mut tile, mut y) = (Tile::try_new([width, 1], x.len())?, Writer::cached(y));
+    let mut weights = memory::filled(tile.capacity(), T::ONE)?;
+    if let Some(weight) = weight {
+        weights.iter_mut().zip(weight.iter().cycle()).for_each(|(repeated, weight)| *repeated = *weight);
+    }
+    vectorize!(simd => for x in x.chunks(tile.capacity()) {
+        map(simd, x, &mut Writer::cached(tile.refill(x.len())), |x| x * x);
+        let factors: &mut [T::Wide] = tile.sums();
+        factors.iter_mut().for_each(|sum| *sum = Float::from_f64(factor_of(sum.to_f64(), width, eps)));
+        if let Some(rstd) = rstd.as_mut().and_then(|rstd| rstd.split_off_mut(..factors.len())) {
+            rstd.copy_from_slice(factors);
+        }
+        map(simd, (x, tile.spread().1, &weights[..x.len()]), &mut y, |(x, factor, weight)| x * factor * weight);
+    });
+    Ok(())
 }
 
 /// The segments are fixed, so the sum is the same on any number of threads.

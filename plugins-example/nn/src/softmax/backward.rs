@@ -4,7 +4,7 @@ use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
 use super::SoftmaxParams;
-use crate::layout::{STEP_DOWN, column_grain, piece, row_pieces};
+use crate::layout::{FOLD, STEP_DOWN, Walk, column_grain, piece, row_pieces, strips, unfold};
 
 pub fn cpu<T: VectorFloat>(
     cx: &CpuContext,
@@ -13,12 +13,39 @@ pub fn cpu<T: VectorFloat>(
     grad_x: Option<Out<T>>,
     p: &SoftmaxParams,
 ) -> Result<()> {
-    let [_, length, inner] = p.fold(y)?;
-    match grad_x.filter(|grad_x| !grad_x.is_empty()) {
-        None => Ok(()),
-        Some(mut grad_x) if inner == 1 => region!(cx, "last axis", rows(cx, &grad_y, &y, &mut grad_x, length)),
-        Some(mut grad_x) => region!(cx, "other axis", columns(cx, &grad_y, &y, &mut grad_x, length, inner)),
+    let [_, height, width] = p.fold(y)?;
+    let Some(grad_x) = grad_x.filter(|grad_x| !grad_x.is_empty()) else { return Ok(()) };
+    let (grad_y, y, grad_x) = (grad_y.as_slice(), y.as_slice(), grad_x.into_slice());
+    if width > 1 {
+        region!(cx, "other axis", {
+            match Walk::of(height, width) {
+                Walk::Tiles(shape) => tiles(cx, grad_y, y, grad_x, shape),
+                Walk::Folded => folded(cx, grad_y, y, grad_x, height, width),
+                _ => in_strips(cx, grad_y, y, grad_x, height, width),
+            }
+        })
+    } else {
+        region!(cx, "last axis", {
+            match Walk::of(height, 1) {
+                Walk::Tiles(shape) => tiles(cx, grad_y, y, grad_x, shape),
+                _ => rows(cx, grad_y, y, grad_x, height),
+            }
+        })
     }
+}
+
+fn tiles<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T], shape: [usize; 2]) -> Result<()> {
+    let size = shape[0] * shape[1];
+    cx.parallel_rows(y.len() / size, grain(2 * size), (grad_y, y, grad_x), |_, (grad_y, y, grad_x)| {
+        let (mut tile, mut grad_x) = (Tile::try_new(shape, y.len())?, Writer::cached(grad_x));
+        for (grad_y, y) in grad_y.chunks(tile.capacity()).zip(y.chunks(tile.capacity())) {
+            let mut products = Writer::cached(tile.refill(y.len()));
+            vectorize!(simd => map(simd, (grad_y, y), &mut products, |(grad_y, y)| grad_y * y));
+            tile.sums();
+            write_row(grad_y, y, tile.spread().1, &mut grad_x);
+        }
+        Ok(())
+    })
 }
 
 fn rows<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T], width: usize) -> Result<()> {
@@ -33,8 +60,30 @@ fn rows<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T]
     })
 }
 
-/// The gradient down the columns of matrices of `height` by `width`, which lie one after another.
-fn columns<T: VectorFloat>(
+fn folded<T: VectorFloat>(
+    cx: &CpuContext,
+    grad_y: &[T],
+    y: &[T],
+    grad_x: &mut [T],
+    height: usize,
+    width: usize,
+) -> Result<()> {
+    let (size, span) = (height * width, FOLD * width);
+    cx.parallel_rows(y.len() / size, grain(2 * size), (grad_y, y, grad_x), |_, (grad_y, y, grad_x)| {
+        let mut dots = memory::filled(span, T::Wide::default())?;
+        let (mut grad_x, mut meter) = (Writer::cached(grad_x), cx.work_meter());
+        for (grad_y, y) in grad_y.chunks(size).zip(y.chunks(size)) {
+            column_dots(cx, grad_y, y, span, width, &mut dots)?;
+            for (grad_y, y) in grad_y.chunks(span).zip(y.chunks(span)) {
+                meter.add(span)?;
+                write_row(grad_y, y, &dots[..y.len()], &mut grad_x);
+            }
+        }
+        Ok(())
+    })
+}
+
+fn in_strips<T: VectorFloat>(
     cx: &CpuContext,
     grad_y: &[T],
     y: &[T],
@@ -44,29 +93,49 @@ fn columns<T: VectorFloat>(
 ) -> Result<()> {
     let dots = cx.scratch::<T::Wide>(y.len() / height)?;
     cx.parallel_chunks(column_grain(height), &mut *dots, |positions, dots| {
-        let (mut dots, mut meter) = (dots.iter_mut(), cx.work_meter());
-        for (matrix, columns) in row_pieces(positions, width) {
-            let mut sums = ColumnSums::try_new(columns.len())?;
-            vectorize!(simd => {
-                for row in matrix * height..(matrix + 1) * height {
-                    meter.add(columns.len() + STEP_DOWN)?;
-                    let strip = (piece(grad_y, width, row, &columns), piece(y, width, row, &columns));
-                    sums.add(simd, strip, |(grad_y, y)| grad_y * y);
-                }
-                Result::<()>::Ok(())
-            })?;
-            sums.into_totals().into_iter().zip(&mut dots).for_each(|(total, dot)| *dot = Float::from_f64(total));
+        for (matrix, columns) in strips(positions.clone(), width) {
+            let (at, count) = (matrix * width + columns.start - positions.start, columns.len());
+            let strip = matrix * height * width + columns.start..(matrix + 1) * height * width;
+            column_dots(cx, &grad_y[strip.clone()], &y[strip], width, count, &mut dots[at..][..count])?;
         }
         Ok(())
     })?;
 
     cx.parallel_chunks(GRAIN, grad_x, |positions, grad_x| {
         Writer::scope(grad_x, y.len(), |grad_x| {
-            vectorize!(simd => for (row, columns) in row_pieces(positions, width) {
+            for (row, columns) in row_pieces(positions, width) {
                 let (grad_y, y) = (piece(grad_y, width, row, &columns), piece(y, width, row, &columns));
-                let dots = piece(dots, width, row / height, &columns);
-                map(simd, (grad_y, y, dots), grad_x, |(grad_y, y, dot)| (grad_y - dot) * y);
-            });
+                write_row(grad_y, y, piece(dots, width, row / height, &columns), grad_x);
+            }
         });
     })
+}
+
+/// Sums `grad_y * y` down each column.
+///
+/// A row starts every `stride` elements, and is as long as `dots`. Its columns repeat after `width`.
+fn column_dots<T: VectorFloat>(
+    cx: &CpuContext,
+    grad_y: &[T],
+    y: &[T],
+    stride: usize,
+    width: usize,
+    dots: &mut [T::Wide],
+) -> Result<()> {
+    let (mut sums, mut meter) = (ColumnSums::try_new(dots.len())?, cx.work_meter());
+    vectorize!(simd => {
+        for (grad_y, y) in grad_y.chunks(stride).zip(y.chunks(stride)) {
+            let length = y.len().min(dots.len());
+            meter.add(length + STEP_DOWN)?;
+            sums.add(simd, (&grad_y[..length], &y[..length]), |(grad_y, y)| grad_y * y);
+        }
+        let mut totals = sums.into_totals();
+        unfold(&mut totals, width, |a, b| a + b);
+        dots.iter_mut().zip(totals).for_each(|(dot, total)| *dot = Float::from_f64(total));
+        Ok(())
+    })
+}
+
+fn write_row<T: VectorFloat>(grad_y: &[T], y: &[T], dots: &[T::Wide], grad_x: &mut Writer<T>) {
+    vectorize!(simd => map(simd, (grad_y, y, dots), grad_x, |(grad_y, y, dot)| (grad_y - dot) * y));
 }
