@@ -1,16 +1,18 @@
 """Decodes several prompts at once with the `llm` plugin's ops and a paged cache, as an inference server does.
 
     cargo build --release -p llm
-    python python/examples/paged_llama.py target/release/libllm.so [--model NAME_OR_FOLDER | --random-weights]
+    python python/examples/paged_llama.py target/release/libllm.so [--model NAME_OR_FOLDER | --random-weights] [--int4]
 
-It fails unless stock transformers, given each prompt alone, gives the same tokens.
+It fails unless stock transformers, given each prompt alone, gives the same tokens. With `--int4`, both models get
+weights that four bits can hold, and ours keeps them so.
 """
 
 import argparse
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import int4
 import llamas
 import opdock
 
@@ -79,40 +82,76 @@ def schedule(sequences: list[Sequence], free_blocks: list[int]) -> Batch:
     )
 
 
+class Projection:
+    """Linear layers that have the same input, as one product."""
+
+    def __init__(self, llm: Any, in_int4: bool, *layers: Any) -> None:
+        weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
+        self.product: Callable[[Tensor], Tensor] = (
+            int4.Linear(llm, weight) if in_int4 else partial(torch.nn.functional.linear, weight=weight)
+        )
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.product(x) if self.bias is None else self.product(x).add_(self.bias)
+
+
 class Attention:
     """One layer's attention, with its cache."""
 
-    def __init__(self, stock: Any, llm: Any, blocks: int) -> None:
-        self.stock, self.llm = stock, llm
+    def __init__(self, stock: Any, llm: Any, blocks: int, project: Callable[..., Projection]) -> None:
+        self.llm, self.scale = llm, stock.scaling
         projections = [stock.q_proj, stock.k_proj, stock.v_proj]
         self.heads = [each.out_features // stock.head_dim for each in projections]
-        self.weight = torch.cat([each.weight for each in projections])
-        self.bias = None if stock.q_proj.bias is None else torch.cat([each.bias for each in projections])
+        self.qkv, self.output = project(*projections), project(stock.o_proj)
         self.key_cache = torch.zeros(blocks, BLOCK, self.heads[1], stock.head_dim)
         self.value_cache = torch.zeros_like(self.key_cache)
 
     def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor) -> Any:
-        qkv = torch.nn.functional.linear(x, self.weight, self.bias).view(len(x), sum(self.heads), -1)
+        qkv = self.qkv(x).view(x.shape[0], sum(self.heads), -1)
         # The ops use these three slices where they lie.
-        q, k, v = qkv.split(self.heads, dim=1)
+        q, k, v = qkv.split_with_sizes(self.heads, 1)
         self.llm.rotary(q, k, batch.positions, cos_sin)
         self.llm.write_cache(self.key_cache, self.value_cache, k, v, batch.slots)
         y = self.llm.paged_attention(
-            q, self.key_cache, self.value_cache, batch.block_tables, batch.lengths, scale=self.stock.scaling
+            q, self.key_cache, self.value_cache, batch.block_tables, batch.lengths, scale=self.scale
         )
-        return self.stock.o_proj(y.flatten(1))
+        return self.output(y.flatten(1))
+
+
+class Layer:
+    def __init__(self, stock: Any, llm: Any, blocks: int, project: Callable[..., Projection]) -> None:
+        self.norms = [norm_of(each, llm) for each in (stock.input_layernorm, stock.post_attention_layernorm)]
+        self.attention = Attention(stock.self_attn, llm, blocks, project)
+        self.gate_and_up, self.down = project(stock.mlp.gate_proj, stock.mlp.up_proj), project(stock.mlp.down_proj)
+        self.activation = stock.mlp.act_fn.forward
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cos_sin: Tensor) -> Tensor:
+        self.norms[0](x, residual)
+        x = self.attention(x, batch, cos_sin)
+        self.norms[1](x, residual)
+        gate, up = self.gate_and_up(x).chunk(2, 1)
+        return self.down(self.activation(gate).mul_(up))
+
+
+def norm_of(stock: Any, llm: Any) -> Callable[[Tensor, Tensor], None]:
+    """Adds its first argument to the second, and replaces it with the sum's norm."""
+    add_rms_norm, weight, eps = llm.add_rms_norm, stock.weight.detach(), stock.variance_epsilon
+    return lambda x, residual: add_rms_norm(x, residual, weight, eps=eps)
 
 
 class PagedLlama:
-    """Runs on the stock model's weights, and leaves the matrix products to torch.
+    """Runs on the stock model's weights. It leaves the matrix products to torch, unless it keeps the weights `in_int4`.
 
     `llm` is the loaded plugin, or `torch.ops.llm` once that is registered. No sequence may grow past `longest` tokens.
     """
 
     @torch.no_grad()
-    def __init__(self, stock: Any, llm: Any, blocks: int, longest: int) -> None:
-        self.stock, self.llm, self.blocks = stock, llm, blocks
-        self.attentions = [Attention(layer.self_attn, llm, blocks) for layer in stock.model.layers]
+    def __init__(self, stock: Any, llm: Any, blocks: int, longest: int, in_int4: bool = False) -> None:
+        project = partial(Projection, llm, in_int4)
+        self.blocks, self.embed = blocks, stock.model.embed_tokens
+        self.layers = [Layer(layer, llm, blocks, project) for layer in stock.model.layers]
+        self.norm, self.head = norm_of(stock.model.norm, llm), project(stock.lm_head)
         # transformers gives each angle twice, once for each half of a head.
         cos, sin = stock.model.rotary_emb(torch.zeros(1), torch.arange(longest)[None])
         half = cos.shape[-1] // 2
@@ -120,19 +159,12 @@ class PagedLlama:
 
     def __call__(self, batch: Batch) -> Any:
         """The logits of each sequence's next token."""
-        model = self.stock.model
-        x = model.embed_tokens(batch.tokens)
+        x = self.embed(batch.tokens)
         residual = torch.zeros_like(x)
-        for layer, attention in zip(model.layers, self.attentions, strict=True):
-            self.add_and_norm(x, residual, layer.input_layernorm)
-            x = attention(x, batch, self.cos_sin)
-            self.add_and_norm(x, residual, layer.post_attention_layernorm)
-            x = layer.mlp(x)
-        self.add_and_norm(x, residual, model.norm)
-        return self.stock.lm_head(x[batch.last])
-
-    def add_and_norm(self, x: Tensor, residual: Tensor, norm: Any) -> None:
-        self.llm.add_rms_norm(x, residual, norm.weight, eps=norm.variance_epsilon)
+        for layer in self.layers:
+            x = layer(x, residual, batch, self.cos_sin)
+        self.norm(x, residual)
+        return self.head(x[batch.last])
 
 
 @torch.inference_mode()
@@ -152,7 +184,7 @@ def decode_stock(stock: Any, prompt: list[int]) -> Iterator[Tensor]:
     """The logits of each greedy step."""
     tokens, cache = prompt, None
     while True:
-        output = stock(torch.tensor([tokens]), cache=cache, use_cache=True)
+        output = stock(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
         logits = output.logits[0, -1]
         tokens, cache = [int(logits.argmax())], output.cache
         yield logits
@@ -163,6 +195,7 @@ def main() -> None:
     built = Path(__file__).resolve().parents[2] / "target/release/libllm.so"
     parser.add_argument("library", nargs="?", type=Path, default=built, help="the built llm plugin")
     parser.add_argument("--tokens", type=int, default=32, help="how many tokens to decode (default: 32)")
+    parser.add_argument("--int4", action="store_true", help="keep the weights in four bits")
     llamas.add_options(parser)
     arguments = parser.parse_args()
     if arguments.tokens < 1:
@@ -171,7 +204,10 @@ def main() -> None:
     llm, llama = opdock.load(arguments.library), llamas.load(arguments)
     prompts = [llama.encode(prompt) for prompt in PROMPTS]
     lengths = [len(prompt) + arguments.tokens for prompt in prompts]
-    model = PagedLlama(llama.model, llm, sum(math.ceil(length / BLOCK) for length in lengths), max(lengths))
+    if arguments.int4:
+        int4.round_weights(llama.model)
+    blocks = sum(math.ceil(length / BLOCK) for length in lengths)
+    model = PagedLlama(llama.model, llm, blocks, max(lengths), arguments.int4)
     paged = torch.stack(list(islice(decode_paged(model, prompts), arguments.tokens)), dim=1)
 
     for prompt, ours in zip(prompts, paged, strict=True):

@@ -44,7 +44,7 @@ def small_llama(tmp_path):
     config = transformers.LlamaConfig(
         vocab_size=len(words),
         hidden_size=32,
-        intermediate_size=48,
+        intermediate_size=64,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -80,6 +80,11 @@ def test_the_paged_llama_gives_the_stock_tokens(example):
     *decoded, verdict = printed.out.splitlines()
     assert verdict == "all 8 tokens of all 3 prompts are the same"
     assert len({token for line in decoded for token in json.loads(line)}) > 12
+
+
+def test_the_paged_llama_in_four_bits(example, small_llama):
+    printed = example("paged_llama.py", library("llm"), "--model", small_llama, "--tokens", 20, "--int4")
+    assert "all 20 tokens of all 3 prompts are the same" in printed.out
 
 
 def test_the_paged_llama_from_a_folder(example, small_llama):
