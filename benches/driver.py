@@ -14,14 +14,17 @@ class Driver:
         self._command = command
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
+    def ask(self, case: str, count: int) -> float:
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        print(case, count, file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
     def batch(self, case: str, count: int, expected: float) -> Callable[[], None]:
         """A contestant that makes `count` calls, and checks their result."""
 
         def run() -> None:
-            assert self._process.stdin is not None
-            assert self._process.stdout is not None
-            print(case, count, file=self._process.stdin, flush=True)
-            assert float(self._process.stdout.readline()) == expected, case
+            assert self.ask(case, count) == expected, case
 
         return run
 

@@ -52,7 +52,7 @@ def race(
     best = dict.fromkeys(contestants, float("inf"))
     for _ in range(quick_or(1, rounds)):
         for name, call in contestants.items():
-            _wait_until_idle()
+            wait_until_idle()
             call()  # Wakes its threads and warms the cache.
             best[name] = min(best[name], _time(call, calls[name]) / calls[name])
     return best
@@ -73,7 +73,7 @@ def _calls_per_batch(call: Callable[[], object], seconds: float) -> int:
     return max(1, round(count * seconds / elapsed))
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Waits for the last contestant's workers to stop spinning, as they would slow the next."""
     for _ in range(100):
         before = time.process_time()

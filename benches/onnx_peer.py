@@ -9,6 +9,7 @@ from onnx import NodeProto, helper
 
 import opdock
 
+NAME = "ONNX Runtime"
 Array = NDArray[Any]
 
 

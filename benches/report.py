@@ -45,10 +45,26 @@ def installed_version(package: str) -> str:
         return "not installed"
 
 
+def _cpu_field(name: str) -> str:
+    found = re.search(rf"^{name}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def cpu_flags() -> list[str]:
+    return _cpu_field("flags").split()
+
+
+def cpu() -> str:
+    """A virtual machine may hide the CPU's name, but not its family and model."""
+    if platform.machine() != "x86_64":
+        return platform.machine()
+    widest = "AVX-512" if "avx512f" in cpu_flags() else "AVX2" if "avx2" in cpu_flags() else "SSE2"
+    return f"{_cpu_field('model name')} (family {_cpu_field('cpu family')}, model {_cpu_field('model')}, {widest})"
+
+
 def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     peers = ", ".join(f"{name} {installed_version(name)}" for name in PEERS)
-    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores; {peers}."
+    return f"{cpu()}, {len(os.sched_getaffinity(0))} cores; {peers}."
 
 
 def markdown(suites: Mapping[str, Sequence[Result]]) -> str:

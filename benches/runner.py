@@ -2,16 +2,26 @@
 
 import importlib
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from benches import report
 from benches.harness import Result
 
+T = TypeVar("T")
+
+
+def apart(work: Callable[[], T]) -> T:
+    """Calls `work` in a new process, which has this one's environment."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work).result()
+
 
 def run_apart(name: str) -> tuple[str, list[Result]]:
     """No suite inherits another's threads, memory or plugins, and one that crashes takes no other with it."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run_suite, name).result()
+    return apart(partial(run_suite, name))
 
 
 def run_suite(name: str) -> tuple[str, list[Result]]:

@@ -13,7 +13,7 @@ from benches.driver import Driver
 from benches.harness import ROOT, Result, build, race
 
 # The calls in one batch, for the cases that differ from the rest.
-CALLS = {"add_one_queued": 1_000_000, "add_one_unplanned": 5_000, "look_up": 40_000}
+CALLS = {"add_one_queued": 1_000_000, "add_one_unplanned": 20_000, "add_one_new_shapes": 40_000, "look_up": 40_000}
 
 # What is measured, our case, the peer's, the result of both, and the target.
 ROWS = [
@@ -21,6 +21,9 @@ ROWS = [
     ("Checked axpb, output given", "axpb", "axpb", 12, 0.6),
     ("Prepared add_one", "add_one_prepared", "add_one", 4, 0.3),
     ("Prepared axpb", "axpb_prepared", "axpb", 12, 0.3),
+    ("Checked add_one, on views made anew", "add_one_on_views", "add_one_on_views", 4, 0.8),
+    ("Checked add_one, planned afresh for a new shape", "add_one_new_shapes", "add_one_new_shapes", 4, 8),
+    ("Checked add_one, planned afresh for rank 13", "add_one_unplanned", "add_one", 4, 8),
     (
         "Checked add_one, allocating its output",
         "add_one_allocating",
@@ -81,9 +84,6 @@ def run() -> Iterator[Result]:
     for case, result in C_CASES:
         times = per_call(ours=(from_c, case, result), theirs=(theirs, case, result))
         yield Result(f"Checked {case} from C, on DLPack tensors", times["ours"], "tvm-ffi", times["theirs"], 1.0)
-
-    times = per_call(ours=(ours, "add_one_unplanned", 4), theirs=(theirs, "add_one", 4))
-    yield Result("Checked add_one, planned afresh (rank 13)", times["ours"], "tvm-ffi", times["theirs"])
 
     times = per_call(two=(ours, "add_one_on_two_threads", 4), one=(ours, "add_one", 4))
     yield Result("add_one on each of two threads", times["two"], "one", times["one"], 1.2)

@@ -1,26 +1,25 @@
 """The example kernels.
 
-Each is called from Python into a given output, as its peers are, on one thread and on two.
+Each is called from Python, on one thread and on two. Beside ONNX Runtime and memcpy, both sides write a given output.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
-from onnx import TensorProto
 from onnx.helper import make_node
 
-import opdock
 from benches import onnx_peer
-from benches.harness import Result, build, race
+from benches.harness import Result, race
+from benches.matches import keep_freed_memory, plugin, sparse, use_threads, vision
+from benches.matches import nn as nn_matches
 from benches.onnx_peer import Array
 
-ORT = "ONNX Runtime"
+ORT = onnx_peer.NAME
 Shape = tuple[int, int]
 Targets = dict[str, float | None]
 
@@ -29,26 +28,35 @@ copier = ThreadPoolExecutor(1)
 
 
 def run() -> Iterator[Result]:
-    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-    nn, sparse, vision = (opdock.load(build(f"plugins-example/{name}")) for name in ("nn", "sparse", "vision"))
+    keep_freed_memory()
+    nn = plugin("nn")
     for threads in (1, 2):
-        opdock.set_num_threads(threads)
-        torch.set_num_threads(threads)
-        yield from rms_norm(nn, (4096, 4096), threads, {ORT: 0.9, "memcpy": 1.15})
+        use_threads(threads)
+        yield from rms_norm(nn, (4096, 4096), threads, {ORT: 0.9, "memcpy": 1.1})
         yield from rms_norm_allocating(nn, threads)
         yield from rms_norm_bf16(nn, threads)
         yield from rms_norm(nn, (32, 4096), threads, {ORT: 0.7})
-        yield from softmax(nn, (4096, 1024), threads, 1.0)
-        yield from swiglu(nn, threads)
-        yield from spmm(sparse, "20 a row", np.full(20_000, 20), threads, 1.0)
-        yield from nms(vision, "5,000 boxes", 1000, threads, 0.5)
-
-        # Neighbouring shapes have no target, and are here to show that nothing collapses.
         for shape in [(4096, 576), (1024, 4097), (1, 1 << 22), (65536, 64)]:
             yield from rms_norm(nn, shape, threads, {ORT: None})
-            yield from softmax(nn, shape, threads, None)
-        yield from spmm(sparse, "skewed rows", 1 + 40_000 // np.arange(3, 20_003), threads, None)
-        yield from nms(vision, "5,000 crowded boxes", 100, threads, None)
+        for shape in [(4096, 1024), (4096, 576), (1024, 4097), (32, 50257), (1, 1 << 22), (65536, 64)]:
+            yield from softmax(nn, shape, threads, 0.9)
+        for sizes, axis in [((512, 1024, 2), 1), ((64, 1000, 7), 1), ((8, 21, 8192), 1), ((2048, 1024), 0)]:
+            yield nn_matches.softmax(torch.from_numpy(normal(*sizes)), axis).race(1.0, rounds=21)
+        yield from swiglu(nn, threads)
+        yield from sparse_rows()
+        yield vision.nms(random, 5000, 1000).race(0.5, rounds=11)
+        yield vision.nms(random, 5000, 100).race(rounds=11)
+
+
+def sparse_rows() -> Iterator[Result]:
+    """Matrices with 20 entries in each row, and one whose first rows hold most."""
+    size = 20_000
+    even, other = (sparse.random_csr(random, np.full(size, 20), size) for _ in range(2))
+    skewed = sparse.random_csr(random, 1 + 40_000 // np.arange(3, size + 3), size)
+    for matrix, columns in [(even, 64), (even, 8), (even, 100), (skewed, 64)]:
+        match = sparse.spmm(matrix, torch.from_numpy(normal(size, columns)))
+        yield replace(match, work=match.work.replace("CSR", "skewed CSR" if matrix is skewed else "CSR")).race(0.9)
+    yield sparse.add(even, other).race(1.0)
 
 
 def compare(
@@ -171,45 +179,3 @@ def swiglu(nn: Any, threads: int) -> Iterator[Result]:
     peers = {ORT: ort, "a plain a*b": lambda: torch.mul(a, b, out=product)}
     targets: Targets = {ORT: 0.7, "a plain a*b": 1.15}
     yield from compare("swiglu f32 [4096,4096]", threads, ours, peers, targets)
-
-
-def spmm(sparse: Any, name: str, row_lengths: Array, threads: int, target: float | None) -> Iterator[Result]:
-    size = len(row_lengths)
-    offsets = np.concatenate([[0], np.cumsum(row_lengths)]).astype(np.int32)
-    columns = np.concatenate([np.sort(random.choice(size, count, replace=False)) for count in row_lengths])
-    a = scipy.sparse.csr_array((normal(len(columns)), columns.astype(np.int32), offsets), (size, size))
-    b, c = normal(size, 64), np.zeros((size, 64), np.float32)
-
-    starts, indices, values = map(torch.from_numpy, (a.indptr, a.indices, a.data))
-    torch_a = torch.sparse_csr_tensor(starts, indices, values, a.shape, check_invariants=True)
-    torch_b, torch_c = torch.from_numpy(b), torch.from_numpy(c)
-
-    def peer() -> object:
-        return torch.addmm(torch_c, torch_a, torch_b, beta=0, out=torch_c)
-
-    peer()
-    ours = checked(lambda: sparse.spmm(a, b, out=c), c, rtol=1e-4, atol=1e-2)
-    work = f"spmm 20,000², {name}, 64 columns"
-    yield from compare(work, threads, ours, {"PyTorch": peer}, {"PyTorch": target})
-
-
-def nms(vision: Any, name: str, field: float, threads: int, target: float | None) -> Iterator[Result]:
-    count = 5000
-    corners = random.uniform(0, field, (count, 2))
-    boxes = np.hstack([corners, corners + random.uniform(20, 120, (count, 2))]).astype(np.float32)
-    scores = random.permutation(count).astype(np.float32)
-    inputs = {
-        "boxes": boxes[None],
-        "scores": scores[None, None],
-        "most": np.array([count]),
-        "iou": np.array([0.5], np.float32),
-    }
-    session = onnx_peer.session(
-        [make_node("NonMaxSuppression", list(inputs), ["y"])],
-        inputs,
-        TensorProto.INT64,
-        threads,
-    )
-    assert np.array_equal(vision.nms(boxes, scores), session.run(None, inputs)[0][:, 2])
-    peers: dict[str, Callable[[], object]] = {ORT: lambda: session.run(None, inputs)}
-    yield from compare(f"nms, {name}", threads, lambda: vision.nms(boxes, scores), peers, {ORT: target})

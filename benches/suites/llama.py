@@ -12,12 +12,15 @@ import torch
 import opdock
 from benches.harness import ROOT, Result, build, quick_or
 
+EXAMPLES = ROOT / "python/examples"
 PROMPT = list(range(100, 132))
 CACHE_BYTES = 400_000_000
 STOCK = "stock transformers"
 
 
 def example(name: str) -> Any:
+    if str(EXAMPLES) not in sys.path:
+        sys.path.append(str(EXAMPLES))
     return importlib.import_module(name)
 
 
@@ -57,7 +60,6 @@ def paged(stock: Any) -> Result:
 
 
 def run() -> Iterator[Result]:
-    sys.path.append(str(ROOT / "python/examples"))
     stock = example("llamas").with_random_weights().model
     yield patched(stock)
     yield paged(stock)

@@ -1,5 +1,6 @@
 """Calls from Python."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +14,18 @@ from benches.harness import Result, build, race
 
 REPEATS = 10
 """Calls in one timed function, so that the harness's own call hardly counts."""
+MOST_ELEMENTS = 256
+"""In an array whose shape is new."""
+
+
+def function(body: str, **names: Any) -> Any:
+    """A function of no arguments, in which `names` are local."""
+    exec(f"def call({', '.join(f'{name}={name}' for name in names)}):\n    {body}", names)
+    return names["call"]
 
 
 def repeated(statement: str, **names: Any) -> Any:
-    body = "; ".join([statement] * REPEATS)
-    exec(f"def call({', '.join(f'{name}={name}' for name in names)}): {body}", names)
-    return names["call"]
+    return function("; ".join([statement] * REPEATS), **names)
 
 
 def calls(kind: str, make: Any, target: float) -> Iterator[Result]:
@@ -56,6 +63,41 @@ def calls(kind: str, make: Any, target: float) -> Iterator[Result]:
     yield Result(f"add_one allocating, {kind}", seconds["ours"], f"{kind}'s own x + x", seconds["theirs"])
 
 
+def always_new() -> Iterator[Result]:
+    """Calls that go through several times more shapes, or values of a param, than any cache of ours holds."""
+    ours, theirs = opdock.load(build("plugins-example/basic")), tvm_ffi.load_module(str(tvm_peer.library()))
+    x, z, y = (np.full(MOST_ELEMENTS, value, np.float32) for value in (1, 2, 0))
+    sizes = range(1, MOST_ELEMENTS + 1)
+    shapes = [(a, b, c) for a in sizes for b in sizes[: len(sizes) // a] for c in sizes[: len(sizes) // (a * b)]]
+    pairs = [tuple(array[: math.prod(shape)].reshape(shape) for array in (x, y)) for shape in shapes]
+    alphas = [float(alpha) for alpha in range(len(shapes), 0, -1)]
+    names = {"pairs": pairs, "alphas": alphas, "x": x[:1], "z": z[:1], "y": y[:1]}
+    rows = [
+        ("add_one", "a new shape", "for x, y in pairs: op(x, out=y)", "for x, y in pairs: op(x, y)", 2, 1.0),
+        (
+            "axpb",
+            "a new value of alpha",
+            "for alpha in alphas: op(x, z, alpha=alpha, out=y)",
+            "for alpha in alphas: op(x, z, y, alpha, 0)",
+            3,
+            1.5,
+        ),
+    ]
+    for name, novelty, our_loop, their_loop, expected, target in rows:
+        contestants = {
+            "ours": function(our_loop, op=ours[name], **names),
+            "theirs": function(their_loop, op=getattr(theirs, name), **names),
+        }
+        for call in contestants.values():
+            y[0] = 0
+            call()
+            assert y[0] == expected
+        seconds = {who: time / len(shapes) for who, time in race(contestants, rounds=100).items()}
+        work = f"{name} with {novelty} in each call, NumPy"
+        yield Result(work, seconds["ours"], "tvm-ffi", seconds["theirs"], target)
+
+
 def run() -> Iterator[Result]:
+    yield from always_new()
     yield from calls("NumPy", lambda value: np.full(1, value, np.float32), 0.6)
-    yield from calls("torch", lambda value: torch.full([1], value, dtype=torch.float32), 2.0)
+    yield from calls("torch", lambda value: torch.full([1], value, dtype=torch.float32), 1.3)

@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::thread;
 
 use anyhow::{Result, bail};
-use opdock_host::{BoundOp, Device, Host, Output, Pending, Stream, Tensor};
+use opdock_host::{BoundOp, Device, Host, Output, Pending, Stream, Tensor, TensorView};
+
+const MOST_ELEMENTS: usize = 256;
 
 pub struct Calls {
     host: Host,
@@ -17,6 +19,13 @@ pub struct Calls {
 
 fn one_element(shape: &[usize], value: f32) -> Result<Tensor> {
     Ok(Tensor::from_slice(shape, &[value])?)
+}
+
+/// Each shape of rank 3 with few elements, and their number. There are several times more than a thread keeps plans.
+fn small_shapes() -> Vec<([usize; 3], usize)> {
+    let sizes = |used: usize| 1..=MOST_ELEMENTS / used;
+    let shapes = sizes(1).flat_map(|a| sizes(a).flat_map(move |b| sizes(a * b).map(move |c| [a, b, c])));
+    shapes.map(|shape| (shape, shape.iter().product())).collect()
 }
 
 /// Each case gets a function of its own, as a call site in an application has. `black_box` keeps the compiler from
@@ -54,6 +63,26 @@ impl Calls {
                 repeat(count, || black_box(&mut prepared).run(&[x.input(), z.input()], &mut [y.output()]))?;
             }
             "add_one_allocating" => repeat(count, || black_box(add_one).call_single(&[x.input()]).map(|new| y = new))?,
+            "add_one_on_views" => {
+                let (x, y) = (x.as_slice::<f32>()?, y.as_mut_slice::<f32>()?);
+                repeat(count, || {
+                    let shape = &[black_box(1)];
+                    let x = TensorView::from_slice(shape, black_box(x))?;
+                    let mut y = TensorView::from_mut_slice(shape, black_box(&mut *y))?;
+                    black_box(add_one).call_into(&[x.input()], &mut [y.output()])
+                })?;
+            }
+            "add_one_new_shapes" => {
+                let (shapes, x, mut results) = (small_shapes(), [3.0f32; MOST_ELEMENTS], [0.0f32; MOST_ELEMENTS]);
+                let mut shapes = shapes.iter().cycle();
+                repeat(count, || {
+                    let (shape, length) = shapes.next().expect("the cycle has no end");
+                    let x = TensorView::from_slice(shape, &x[..*length])?;
+                    let mut y = TensorView::from_mut_slice(shape, &mut results[..*length])?;
+                    black_box(add_one).call_into(&[x.input()], &mut [y.output()])
+                })?;
+                return Ok(results[0]);
+            }
             "add_one_unplanned" => {
                 // No plan is kept for a tensor of so many axes, so each call is checked as a first one is.
                 let x = one_element(&[1; 13], 3.0)?;
