@@ -10,9 +10,10 @@ use opdock_host::{Layout, Tensor, TensorView, manifest::OpSchema};
 
 use super::{
     Outcome, Progress,
-    call::{Call, Setup},
+    call::Call,
     numbers::{self, distance, flatten, show, tolerance},
     sensitivity,
+    setup::Setup,
     threads::Crew,
 };
 use crate::{

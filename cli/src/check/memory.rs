@@ -12,23 +12,15 @@ use opdock_host::{
 
 use super::{
     Fault, Outcome, Stop,
-    call::Setup,
     guard::{Damage, Guarded, Placement, Request},
     numbers, recipe,
+    setup::{Arrangement, Setup},
 };
 use crate::arguments::device_of;
 
 /// What a kernel may ask for in one call beyond 16 times its inputs: elements in an output, and bytes of guarded scratch.
 const MOST_ASKED_ELEMENTS: usize = 1 << 22;
 const MOST_GUARDED_SCRATCH: usize = 1 << 25;
-
-/// Where the tensors of a call lie.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Arrangement {
-    Alike(Placement),
-    /// Each in another of the ways that the kernel takes, drawn from this seed. So no tensor's strides serve for another.
-    Mixed(u64),
-}
 
 pub struct Memory<'a> {
     setup: Setup<'a>,

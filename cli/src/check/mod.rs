@@ -22,11 +22,13 @@ mod recipe;
 pub mod report;
 mod search;
 mod sensitivity;
+mod setup;
 mod shrink;
 mod subject;
 pub mod supervisor;
 mod threads;
 mod trials;
+mod visit;
 mod watch;
 pub mod worker;
 

@@ -11,9 +11,10 @@ use opdock_host::{
 
 use super::{
     Outcome,
-    call::{Call, Setup},
+    call::Call,
     compare::Reference,
     numbers::{self, flatten},
+    setup::Setup,
 };
 use crate::{
     arguments::{self, Tensors},

@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, call::Call, reach::Visit, recipe::Recipe};
+use super::{Fault, call::Call, recipe::Recipe, visit::Visit};
 
 /// A line that says nothing new is only a sign of life, and one in this time is enough.
 const QUIET: Duration = Duration::from_millis(2);

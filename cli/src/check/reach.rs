@@ -7,11 +7,9 @@ use opdock_host::{
     DType, Op, Value,
     manifest::{KernelSchema, OpSchema, ParamSchema, ParamType},
 };
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
-use super::{Fault, compare::Reference, fill, form::Form, numbers, recipe::Params};
-use crate::invent::InputShapes;
+use super::{Fault, compare::Reference, fill, form::Form, numbers, visit::Visit};
 
 /// The kinds of sizes that the report misses, if none of them ran.
 type Kind = (&'static str, fn(usize) -> bool);
@@ -25,54 +23,31 @@ const KINDS_OF_SIZES: [Kind; 5] = [
 /// A param with more values than this is summed up.
 const MOST_VALUES_SHOWN: usize = 6;
 
-/// One case that passed.
-#[derive(Serialize, Deserialize)]
-pub struct Visit {
-    pub kernel: usize,
-    /// The host skipped the kernel, since it had nothing to write.
-    pub is_idle: bool,
-    /// It ran, and no input was empty.
-    pub is_solid: bool,
-    shapes: Vec<InputShapes>,
-    /// With the defaults.
-    params: Params,
-    /// For each integer input, its lowest and highest number.
-    integers: Vec<(usize, i64, i64)>,
-    /// For each input that the op held to a range, each way to name the range's end.
-    pub limits: Vec<(usize, String)>,
-    pub checks: BTreeSet<Fault>,
-    /// The declared axis along which the call was cut.
-    pub independent_axis: Option<String>,
-    /// How many elements of gradients were compared with finite differences.
-    pub gradients: usize,
-}
-
-impl Visit {
-    pub fn of(reference: &Reference) -> Self {
-        let call = &reference.call;
-        let shapes = call.inputs.iter().map(|input| input.as_slice().iter().map(|one| one.shape().to_vec()).collect());
-        let params = call.schema().params.iter();
-        let params = params.filter_map(|param| Some((param.name.clone(), call.param(&param.name)?.clone())));
-        let mut integers = Vec::new();
-        for (at, input) in call.inputs.iter().enumerate() {
-            for tensor in input.as_slice().iter().filter(|tensor| fill::is_integer(tensor.dtype())) {
-                let numbers = numbers::stored(tensor).unwrap_or_default();
-                let numbers = || numbers.iter().map(|&number| number as i64);
-                integers.extend(numbers().min().zip(numbers().max()).map(|(lowest, highest)| (at, lowest, highest)));
-            }
+/// The facts of a call, before any trial of it.
+pub fn visit(reference: &Reference) -> Visit {
+    let call = &reference.call;
+    let shapes = call.inputs.iter().map(|input| input.as_slice().iter().map(|one| one.shape().to_vec()).collect());
+    let params = call.schema().params.iter();
+    let params = params.filter_map(|param| Some((param.name.clone(), call.param(&param.name)?.clone())));
+    let mut integers = Vec::new();
+    for (at, input) in call.inputs.iter().enumerate() {
+        for tensor in input.as_slice().iter().filter(|tensor| fill::is_integer(tensor.dtype())) {
+            let numbers = numbers::stored(tensor).unwrap_or_default();
+            let numbers = || numbers.iter().map(|&number| number as i64);
+            integers.extend(numbers().min().zip(numbers().max()).map(|(lowest, highest)| (at, lowest, highest)));
         }
-        Self {
-            kernel: reference.kernel,
-            is_idle: reference.is_idle,
-            is_solid: reference.is_solid(),
-            shapes: shapes.collect(),
-            params: params.collect(),
-            integers,
-            limits: Vec::new(),
-            checks: BTreeSet::new(),
-            independent_axis: None,
-            gradients: 0,
-        }
+    }
+    Visit {
+        kernel: reference.kernel,
+        is_idle: reference.is_idle,
+        is_solid: reference.is_solid(),
+        shapes: shapes.collect(),
+        params: params.collect(),
+        integers,
+        limits: Vec::new(),
+        checks: BTreeSet::new(),
+        independent_axis: None,
+        gradients: 0,
     }
 }
 

@@ -7,10 +7,7 @@ use opdock_host::{Op, manifest::ArgSchema};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{
-    Fault, Subject,
-    reach::{Reach, Visit},
-};
+use super::{Fault, Subject, reach::Reach, visit::Visit};
 
 #[derive(Serialize)]
 pub struct Finding {

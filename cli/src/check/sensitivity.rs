@@ -7,8 +7,9 @@ use opdock_host::DType;
 
 use super::{
     Outcome, Progress,
-    call::{Call, Setup},
+    call::Call,
     numbers::{self, distance, flatten, is_smooth, tolerance},
+    setup::Setup,
     unless_refused,
 };
 use crate::arguments::Tensors;

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use opdock_host::linux::process::this_program;
 
-use super::{Fault, progress::Event, reach::Visit, recipe::Recipe, worker::Job};
+use super::{Fault, progress::Event, recipe::Recipe, visit::Visit, worker::Job};
 
 const CPU_TIMEOUT: Duration = Duration::from_secs(10);
 /// For loading a plugin, and for calls on CUDA, of which the first compiles its PTX.

@@ -17,18 +17,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Fault, Outcome, Progress, Stop,
-    call::{Call, Setup},
+    call::Call,
     compare::Reference,
     gradient::{self, Backward},
     numbers::flatten,
     oracle::Oracle,
     progress::Event,
-    reach::Visit,
+    reach,
     recipe::{self, Recipe},
     search::{self, Accepted, Aim, Case, Search},
+    setup::Setup,
     subject::{Given, Subject},
     trials::Trials,
     unless_refused,
+    visit::Visit,
 };
 use crate::plugin;
 
@@ -217,7 +219,7 @@ impl Worker<'_> {
         let Accepted { recipe, reference, limits } = found.map_err(|stop| self.blame(&self.subject.source, stop))?;
         let rng = &mut Rng::with_seed(recipe.seed.into());
         let (reference, origin) = self.follow_to_op(reference, rng)?;
-        let mut visit = Visit::of(&reference);
+        let mut visit = reach::visit(&reference);
         // Results that depend on chance or on stray memory would differ in any trial.
         let is_erratic =
             [Fault::Unwritten, Fault::OutOfBounds, Fault::Repeat].iter().any(|each| self.known.contains(each));

@@ -10,9 +10,10 @@ use crate::{
     arguments::{self, Tensors},
     check::{
         Outcome, Progress, Stop,
-        call::{Call, Setup},
+        call::Call,
         compare::Reference,
         numbers::{self, flatten},
+        setup::Setup,
         unless_refused,
     },
 };

@@ -10,12 +10,12 @@ use crate::{
     arguments::result_schemas,
     check::{
         Outcome, Stop,
-        call::Setup,
         compare::{Allowance, Comparison, Reference},
         fill,
         form::Place,
         numbers, pieces,
         recipe::Recipe,
+        setup::Setup,
         unless_refused,
     },
     invent,

@@ -7,10 +7,11 @@ use opdock_host::{Layout, Tensor};
 use super::Trials;
 use crate::check::{
     Fault, Outcome,
-    call::Setup,
     compare::{Comparison, Reference},
     numbers::flatten,
-    pieces, unless_refused,
+    pieces,
+    setup::Setup,
+    unless_refused,
 };
 
 impl Trials<'_> {

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use opdock_host::{Layout, Tensor, manifest::KernelSchema};
 
 use super::Trials;
-use crate::check::{Fault, Outcome, call::Setup, numbers, unless_refused};
+use crate::check::{Fault, Outcome, numbers, setup::Setup, unless_refused};
 
 impl Trials<'_> {
     /// The kernels for the same device and dtypes, but other formats or index dtypes.

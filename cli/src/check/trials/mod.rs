@@ -10,15 +10,15 @@ use opdock_host::{DType, Device, Tensor, manifest::KernelSchema};
 
 use super::{
     Fault, Outcome, Progress, Stop,
-    call::{Call, Setup},
+    call::Call,
     compare::{self, Allowance, Comparison, Reference},
     guard::Placement,
-    memory::Arrangement,
     numbers::{self, flatten},
     oracle::{Answer, Oracle},
     pieces::Cut,
     progress::Event,
     recipe::Recipe,
+    setup::{Arrangement, Setup},
     threads::Threads,
     unless_refused,
 };
