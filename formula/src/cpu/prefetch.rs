@@ -9,6 +9,9 @@ use opdock_simd::raw::prefetch_line;
 use super::code::Step;
 use crate::graph::Op;
 
+/// What can be fetched in the time of one cheap op on a vector. Asking for more only makes the steps wait.
+const BYTES_PER_COST: usize = 32;
+
 /// What one step fetches: for each vector that it computes, `bytes` of the argument at `position`.
 #[derive(Clone, Copy)]
 pub struct Share {
@@ -26,8 +29,9 @@ pub fn shares(steps: &[&Step], arguments: &[usize], vector_bytes: usize) -> Vec<
         dearest_first.clear();
     }
     dearest_first.sort_by_key(|&at| Reverse(steps[at].cost()));
-    let mut crews: Vec<Vec<usize>> = vec![Vec::new(); arguments.len()];
     let cost_of = |crew: &[usize]| crew.iter().map(|&at| steps[at].cost()).sum::<usize>();
+    let affordable = cost_of(&dearest_first) * BYTES_PER_COST / vector_bytes;
+    let mut crews: Vec<Vec<usize>> = vec![Vec::new(); arguments.len().min(affordable)];
     for at in dearest_first {
         if let Some(crew) = crews.iter_mut().min_by_key(|crew| cost_of(crew)) {
             crew.push(at);
