@@ -43,7 +43,7 @@ fn convert_and_bind(py: Python<'_>, bindings: &Bindings, op: &Op, given: &Given<
             params.push((*index, value_of(schema, object).map_err(blame)?));
         }
     }
-    bindings.get(params, |params| py.detach(|| bind_params(op, params))).map_err(|error| raise(py, &error))
+    bindings.get(&mut params, |params| py.detach(|| bind_params(op, params))).map_err(|error| raise(py, &error))
 }
 
 /// It runs under the lock, so it must make no exception: allocating one can start the garbage collector.

@@ -21,7 +21,7 @@ def test_concat_of_strided_inputs_whose_pieces_straddle_tasks(basic, axis):
 @pytest.mark.parametrize("axis", range(3))
 def test_split_of_a_transposed_input_whose_pieces_straddle_tasks(basic, axis):
     x = numbered((74, 101, 59)).transpose(0, 2, 1)
-    sizes = [1, x.shape[axis] - 4, 0, 3]
+    sizes = [1, x.shape[axis] - 10, 0, 3, 2, 4]
     for part, expected in zip(
         basic.split(x, sizes=sizes, axis=axis), np.split(x, np.cumsum(sizes)[:-1], axis), strict=True
     ):

@@ -218,6 +218,7 @@ def dequantized(weight, scales):
         (1, 37, 576, "gaps"),
         (1, 300, 512, "contiguous"),
         (1, 17, 224, "last axis strided"),
+        (1, 17, 352, "contiguous"),
         (2, 16, 128, "contiguous"),
         (4, 35, 1696, "gaps"),
         (9, 3, 96, "last axis strided"),

@@ -69,7 +69,7 @@ def test_a_matrix_that_several_tasks_share(sparse, form):
 
 
 @pytest.mark.parametrize("form", [*FORMS, "dense"])
-@pytest.mark.parametrize("width", [0, 1, 2, 3, 7, 8, 12, 21, 63, 64, 130])
+@pytest.mark.parametrize("width", [0, 1, 2, 3, 4, 7, 8, 12, 16, 21, 32, 63, 64, 130])
 def test_spmm(sparse, form, width):
     for a in each_matrix(form):
         b = integers((a.shape[1], width), a.dtype)

@@ -36,7 +36,7 @@ impl Caches {
     /// Whether an input and an output of this many bytes each are too large for a core's own caches.
     #[inline]
     pub fn outgrow_own(self, bytes: usize) -> bool {
-        bytes >= self.own
+        bytes > self.own
     }
 
     /// Whether they are too large for all caches, and so come from memory and go there.

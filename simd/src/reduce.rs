@@ -171,8 +171,11 @@ impl<W: VectorReal> ColumnSums<W> {
     }
 
     /// The sum of each column.
+    #[inline(always)]
     pub fn into_totals(mut self) -> Vec<f64> {
-        self.end_run();
+        if self.rows_in_run > 0 {
+            self.end_run();
+        }
         self.totals
     }
 

@@ -1,7 +1,5 @@
 //! One call from torch: bind the params, have torch allocate the outputs, and run the op on torch's threads or stream.
 
-use std::mem;
-
 use opdock_host::adapter::{Bindings, bind_params};
 use opdock_host::linux::fork::PerProcess;
 use opdock_host::{Argument, Borrowed, BoundOp, CallOptions, Device, Error, ErrorKind, Output, Result};
@@ -129,7 +127,7 @@ impl Run for Kernel {
         let bound = match bindings.defaults().filter(|_| params.is_empty()) {
             Some(defaults) => defaults,
             None => {
-                with_params = bindings.get(mem::take(params), |params| bind_params(op, params))?;
+                with_params = bindings.get(params, |params| bind_params(op, params))?;
                 &with_params
             }
         };

@@ -14,22 +14,21 @@ pub type Params = SmallVec<[(usize, Value); 4]>;
 #[derive(Default)]
 pub struct Bindings {
     defaults: OnceLock<BoundOp>,
-    /// Newest first. It is not locked while an op is bound.
-    recent: Mutex<VecDeque<Recent>>,
+    /// It is not locked while an op is bound.
+    recent: Mutex<Recent>,
 }
 
+/// Both are newest first.
+#[derive(Default)]
 struct Recent {
-    /// Of the params. It spares a new set the comparison with each old one.
-    digest: u64,
+    bindings: VecDeque<Binding>,
+    /// Of their params. They spare a new set the comparison with each old one.
+    digests: VecDeque<u64>,
+}
+
+struct Binding {
     params: Box<[(usize, Value)]>,
     bound: BoundOp,
-}
-
-impl Recent {
-    #[inline(never)]
-    fn has(&self, params: &[(usize, Value)]) -> bool {
-        *self.params == *params
-    }
 }
 
 impl Bindings {
@@ -47,33 +46,41 @@ impl Bindings {
     /// The newest, if the caller knows its params for its own, without converting those. `is_same` runs under a lock.
     #[inline(always)]
     pub fn newest_if(&self, is_same: impl FnOnce(&[(usize, Value)]) -> bool) -> Option<BoundOp> {
-        lock(&self.recent).front().filter(|newest| is_same(&newest.params)).map(|newest| newest.bound.clone())
+        let recent = lock(&self.recent);
+        recent.bindings.front().filter(|newest| is_same(&newest.params)).map(|newest| newest.bound.clone())
     }
 
     /// The op with these params. If they are new, `bind` is to call [`bind_params`], which may wait for a worker.
     #[inline]
-    pub fn get(&self, mut params: Params, bind: impl FnOnce(Params) -> Result<BoundOp>) -> Result<BoundOp> {
+    pub fn get(&self, params: &mut Params, bind: impl FnOnce(&mut Params) -> Result<BoundOp>) -> Result<BoundOp> {
         if !params.is_sorted_by_key(|(index, _)| *index) {
             params.sort_unstable_by_key(|(index, _)| *index);
         }
         let digest = params.iter().fold(0, |digest, (_, value)| mix(digest, value));
-        self.recall(digest, &params).map_or_else(|| self.add(digest, params, bind), Ok)
+        self.recall(digest, params).map_or_else(|| self.add(digest, params, bind), Ok)
     }
 
     #[inline]
     fn recall(&self, digest: u64, params: &[(usize, Value)]) -> Option<BoundOp> {
-        let mut recent = lock(&self.recent);
-        let (newer, older) = recent.as_slices();
-        let find = |part: &[Recent]| part.iter().position(|known| known.digest == digest && known.has(params));
-        let position = find(newer).or_else(|| Some(newer.len() + find(older)?))?;
-        for place in (0..position).rev() {
-            recent.swap(place, place + 1);
+        let Recent { bindings, digests } = &mut *lock(&self.recent);
+        if !digests.contains(&digest) {
+            return None;
         }
-        Some(recent[0].bound.clone())
+        let position = (0..digests.len()).find(|&at| digests[at] == digest && *bindings[at].params == *params)?;
+        for at in (0..position).rev() {
+            bindings.swap(at, at + 1);
+            digests.swap(at, at + 1);
+        }
+        Some(bindings[0].bound.clone())
     }
 
     #[inline(never)]
-    fn add(&self, digest: u64, given: Params, bind: impl FnOnce(Params) -> Result<BoundOp>) -> Result<BoundOp> {
+    fn add(
+        &self,
+        digest: u64,
+        given: &mut Params,
+        bind: impl FnOnce(&mut Params) -> Result<BoundOp>,
+    ) -> Result<BoundOp> {
         if given.iter().map(|(_, value)| bytes_in(value)).sum::<usize>() > Self::MOST_BYTES {
             return bind(given);
         }
@@ -82,15 +89,18 @@ impl Bindings {
         if params.is_empty() {
             self.defaults.get_or_init(|| bound.clone());
         }
-        let mut recent = lock(&self.recent);
-        recent.truncate(Self::MOST - 1);
-        recent.push_front(Recent { digest, params, bound: bound.clone() });
+        let Recent { bindings, digests } = &mut *lock(&self.recent);
+        bindings.truncate(Self::MOST - 1);
+        digests.truncate(Self::MOST - 1);
+        bindings.push_front(Binding { params, bound: bound.clone() });
+        digests.push_front(digest);
         Ok(bound)
     }
 }
 
-pub fn bind_params(op: &Op, params: Params) -> Result<BoundOp> {
-    op.bind(params.into_iter().map(|(index, value)| (op.schema().params[index].name.as_str(), value)))
+/// It takes the values out of `params`.
+pub fn bind_params(op: &Op, params: &mut Params) -> Result<BoundOp> {
+    op.bind(params.drain(..).map(|(index, value)| (op.schema().params[index].name.as_str(), value)))
 }
 
 /// Equal values give equal digests.

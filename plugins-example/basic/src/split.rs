@@ -47,7 +47,14 @@ fn split_cpu<T: Element>(cx: &CpuContext, x: In<T>, parts: Outputs<Out<T>>, p: &
     let mut start = 0;
     for part in parts.filter(|part| !part.is_empty()) {
         let width = part.shape()[axis] * step;
-        copy_rows(cx, &bytes[start..], size * step, width, cast_slice_mut(part.into_slice()))?;
+        let copy = match width {
+            2 => copy_short_rows::<2>,
+            4 => copy_short_rows::<4>,
+            8 => copy_short_rows::<8>,
+            16 => copy_short_rows::<16>,
+            _ => copy_rows,
+        };
+        copy(cx, &bytes[start..], size * step, width, cast_slice_mut(part.into_slice()))?;
         start += width;
     }
     Ok(())
@@ -63,6 +70,21 @@ fn copy_rows(cx: &CpuContext, from: &[u8], stride: usize, width: usize, to: &mut
             piece.copy_from_slice(&from[row * stride + column..][..piece.len()]);
             row += 1;
             column = 0;
+        }
+    })
+}
+
+/// The same, where a call of `memcpy` for each row would cost more than the copy.
+fn copy_short_rows<const WIDTH: usize>(
+    cx: &CpuContext,
+    from: &[u8],
+    stride: usize,
+    _: usize,
+    to: &mut [u8],
+) -> Result<()> {
+    cx.parallel_rows(to.len() / WIDTH, GRAIN, to, |rows, to| {
+        for (row, to) in rows.zip(to.as_chunks_mut::<WIDTH>().0) {
+            to.copy_from_slice(&from[row * stride..][..WIDTH]);
         }
     })
 }

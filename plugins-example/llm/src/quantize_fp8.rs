@@ -24,7 +24,15 @@ fn quantize_fp8_cpu<T: Activation>(cx: &CpuContext, x: In<T, Rows>, scale: In<f3
         return cx.parallel_chunks(GRAIN, (x, q), |_, (x, q)| quantize(x, scale, q));
     }
     cx.parallel_rows(x.row_count(), grain(width), (x, q), |_, (x, q)| {
-        x.iter().zip(q.chunks_mut(width.max(1))).for_each(|(x, q)| quantize(x, scale, q));
+        if !(1..2 * LANES).contains(&width) {
+            return x.iter().zip(q.chunks_mut(width.max(1))).for_each(|(x, q)| quantize(x, scale, q));
+        }
+        // Short rows are gathered, since each would leave most of a vector empty.
+        let mut gathered = [T::ZERO; 2 * LANES * LANES];
+        for (rows, q) in x.chunks(LANES).zip(q.chunks_mut(LANES * width)) {
+            gathered.chunks_mut(width).zip(rows).for_each(|(copy, row)| copy.copy_from_slice(row));
+            quantize(&gathered[..q.len()], scale, q);
+        }
     })
 }
 

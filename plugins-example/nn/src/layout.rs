@@ -42,9 +42,6 @@ pub fn batch_length(width: usize) -> usize {
 /// A step down a strip costs as much as this many elements, besides its own.
 pub const STEP_DOWN: usize = 64;
 
-/// Shorter rows go through a [`Tile`](opdock_simd::Tile), since they would spend their time at their ends.
-pub const SHORT_ROW: usize = 48;
-
 /// How many rows of a narrow matrix are taken for one, which then fills whole vectors.
 pub const FOLD: usize = 16;
 
@@ -61,10 +58,11 @@ pub enum Walk {
 }
 
 impl Walk {
-    pub fn of(height: usize, width: usize) -> Self {
+    /// A row under `shortest_row` elements would spend its time at its ends.
+    pub fn of(height: usize, width: usize, shortest_row: usize) -> Self {
         match (height, width) {
             (1, _) => Self::Tiles([1, 1]),
-            (..SHORT_ROW, 1) => Self::Tiles([height, 1]),
+            (_, 1) if height < shortest_row => Self::Tiles([height, 1]),
             (_, 1) => Self::Rows,
             (..=256, _) if width < 64 || height * width <= 4 * BATCH => Self::Tiles([height, width]),
             (_, ..64) => Self::Folded,

@@ -39,7 +39,8 @@ fn to_coo() -> CustomOp {
 fn to_dense() -> CustomOp {
     conversion("to_dense", "Converts a matrix to dense, with repeated entries summed.")
         .output(result(Format::Dense))
-        .compute(Cpu, sparse_kernels!(sparse_to_dense))
+        .compute(Cpu, kernels!(csr_to_dense: (f32, i32), (f32, i64), (f64, i32), (f64, i64)))
+        .compute(Cpu, kernels!(coo_to_dense: (f32, i32), (f32, i64), (f64, i32), (f64, i64)))
         .compute(Cpu, kernels!(copy: f32, f64))
 }
 
@@ -135,16 +136,39 @@ fn from_dense<T: Real, S: Build>(cx: &CpuContext, x: In<T>, y: Alloc<T, S>) -> R
     S::build(cx, y, [height, width], count, pieces)
 }
 
-fn sparse_to_dense<T: Real, S: Sparse>(cx: &CpuContext, x: In<T, S>, y: Out<T>) -> Result<()> {
-    let [_, width] = x.dims();
-    let y = y.into_slice();
-    // Zero bytes are written by the C library, with the best instructions that the CPU has.
-    cx.parallel_chunks(4 * GRAIN, &mut *y, |_, y| opdock_sdk::bytemuck::fill_zeroes(y))?;
-    let mut meter = cx.work_meter();
-    visit_entries::<T, S, S::Index, T>(x, |value| value, &mut |batch| {
-        batch.iter().for_each(|entry| y[entry.row.to_usize() * width + entry.column.to_usize()] += entry.value);
-        meter.add(batch.len() * ENTRY_COST)
+fn csr_to_dense<T: Real, I: IndexElement>(cx: &CpuContext, x: In<T, Csr<I>>, y: Out<T>) -> Result<()> {
+    let [height, width] = x.dims();
+    cx.parallel_rows(height, grain(width / 4 + x.len() / height.max(1) * 4), y, |rows, y| {
+        let mut meter = cx.work_meter();
+        // A few rows at a time, which are then still in the cache for their entries.
+        let together = grain(8 * width);
+        for (y, first) in y.chunks_mut(together * width.max(1)).zip(rows.step_by(together)) {
+            zero(cx, y)?;
+            for (row, y) in (first..).zip(y.chunks_mut(width)) {
+                let (columns, values) = x.row(row)?;
+                meter.add(width + columns.len() * ENTRY_COST)?;
+                for (column, &value) in columns.iter().zip(values) {
+                    y[column.checked(y.len())?] += value;
+                }
+            }
+        }
+        Ok(())
     })
+}
+
+fn coo_to_dense<T: Real, I: IndexElement>(cx: &CpuContext, x: In<T, Coo<I>>, mut y: Out<T>) -> Result<()> {
+    let [_, width] = x.dims();
+    zero(cx, &mut y)?;
+    let mut meter = cx.work_meter();
+    x.try_for_each_entry(|row, column, value| {
+        y[row * width + column] += value;
+        meter.add(ENTRY_COST)
+    })
+}
+
+/// The C library writes zero bytes, with the best instructions that the CPU has.
+fn zero<T: Real>(cx: &CpuContext, values: &mut [T]) -> Result<()> {
+    cx.parallel_chunks(4 * GRAIN, values, |_, values| opdock_sdk::bytemuck::fill_zeroes(values))
 }
 
 fn copy<T: Real>(cx: &CpuContext, x: In<T>, y: Out<T>) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::entries::repeats;
 opdock_sdk::register!(masked_matmul);
 
 /// Going to an entry's row and column, and summing the lanes, costs about as much as this many elements.
-const JUMP: usize = 64;
+const JUMP: usize = 128;
 
 /// `b` is transposed in squares of this side, so that each cache line is fetched once.
 const TILE: usize = 16;

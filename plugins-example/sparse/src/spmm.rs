@@ -43,12 +43,18 @@ fn spmm_csr<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Csr<I>>, b: In<T
         for (c, first_row) in c.chunks_mut(rows_at_once * width).zip((first_row..).step_by(rows_at_once)) {
             for columns in (0..width).step_by(block).map(|start| start..width.min(start + block)) {
                 let multiply = match columns.len() {
-                    33.. => csr_block::<T, I, 32>,
-                    17.. => csr_block::<T, I, 16>,
-                    9.. => csr_block::<T, I, 8>,
-                    5.. => csr_block::<T, I, 4>,
-                    3.. => csr_block::<T, I, 2>,
-                    _ => csr_block::<T, I, 1>,
+                    64 => csr_block::<T, I, 64, 0>,
+                    33.. => csr_block::<T, I, 32, 32>,
+                    32 => csr_block::<T, I, 32, 0>,
+                    17.. => csr_block::<T, I, 16, 16>,
+                    16 => csr_block::<T, I, 16, 0>,
+                    9.. => csr_block::<T, I, 8, 8>,
+                    8 => csr_block::<T, I, 8, 0>,
+                    5.. => csr_block::<T, I, 4, 4>,
+                    4 => csr_block::<T, I, 4, 0>,
+                    3 => csr_block::<T, I, 2, 2>,
+                    2 => csr_block::<T, I, 2, 0>,
+                    _ => csr_block::<T, I, 1, 0>,
                 };
                 multiply(a, first_row, b, columns, c)?;
             }
@@ -57,8 +63,8 @@ fn spmm_csr<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Csr<I>>, b: In<T
     })
 }
 
-/// Computes some columns of some rows of `c`: the first `HALF` and the last `HALF`, which may overlap.
-fn csr_block<T: Real, I: IndexElement, const HALF: usize>(
+/// Computes some columns of some rows of `c`: the first `FRONT` and the last `BACK`, which may overlap.
+fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
     a: In<T, Csr<I>>,
     first_row: usize,
     b: In<T>,
@@ -68,32 +74,31 @@ fn csr_block<T: Real, I: IndexElement, const HALF: usize>(
     // What is made inside stays in registers, where what is captured would be read again for each entry.
     vectorize!(_ => {
         let ([depth, width], structure, values) = (b.dims(), a.structure(), a.as_slice());
-        let is_far = Caches::get().outgrow_own(size_of_val(b.as_slice()) / 4);
+        let is_far = Caches::get().outgrow_own(size_of_val(b.as_slice()));
         let upcoming = structure.columns().get(PREFETCH_DISTANCE..).filter(|_| is_far).unwrap_or_default();
-        let (b, length) = (b.as_slice().get(block.start..).unwrap_or_default(), block.len());
-        assert!((HALF..=2 * HALF).contains(&length));
+        let b = b.as_slice().get(block.start..).unwrap_or_default();
+        let length = if BACK == 0 { FRONT } else { block.len().clamp(FRONT, FRONT + BACK) };
+        let terms_of = |column: &I| column.checked(depth).map(|column| &b[column * width..column * width + length]);
 
         for (row, c) in (first_row..).zip(c.chunks_mut(width)) {
             let entries = structure.row(row)?;
             let (columns, values) = (&structure.columns()[entries.clone()], &values[entries.clone()]);
-            let (mut front, mut back) = ([T::ZERO; HALF], [T::ZERO; HALF]);
+            let (mut front, mut back) = ([T::ZERO; FRONT], [T::ZERO; BACK]);
             for (entry, (column, &value)) in (entries.start..).zip(columns.iter().zip(values)) {
-                if const { HALF * size_of::<T>() >= 64 }
+                if const { (FRONT + BACK) * size_of::<T>() >= 128 }
                     && let Some(column) = upcoming.get(entry)
                 {
-                    let start = column.checked(depth)? * width;
-                    let terms = &b[start..start + length];
-                    prefetch(&terms[..HALF]);
-                    prefetch(&terms[length - HALF..][..HALF]);
+                    let terms = terms_of(column)?;
+                    prefetch(&terms[..FRONT]);
+                    prefetch(&terms[length - BACK..][..BACK]);
                     prefetch(&terms[length - 1..][..1]);
                 }
-                let start = column.checked(depth)? * width;
-                let terms = &b[start..start + length];
-                add_scaled(&mut front, value, &terms[..HALF]);
-                add_scaled(&mut back, value, &terms[length - HALF..][..HALF]);
+                let terms = terms_of(column)?;
+                add_scaled(&mut front, value, &terms[..FRONT]);
+                add_scaled(&mut back, value, &terms[length - BACK..][..BACK]);
             }
-            c[block.start..][..HALF].copy_from_slice(&front);
-            c[block.end - HALF..][..HALF].copy_from_slice(&back);
+            c[block.start..][..FRONT].copy_from_slice(&front);
+            c[block.end - BACK..][..BACK].copy_from_slice(&back);
         }
         Ok(())
     })

@@ -91,9 +91,14 @@ fn unpack<T: Activation>(
                 group.1[lane] = *scale;
             }
         }
-        for (group, (bytes, scales)) in unpacked.as_chunks_mut::<GROUP>().0.iter_mut().zip(&gathered) {
-            let (scales, blocks) = (lanes::load(simd, scales), Nibbles::across(simd, bytes));
-            for (columns, nibbles) in group.as_chunks_mut::<{ Nibbles::VECTORS }>().0.iter_mut().zip(&blocks) {
+        // Each step has a loop of its own, since a load that closely follows the stores that it spans has to wait for them.
+        let mut blocks = [[Nibbles::new([0; _]); _]; COLUMNS / GROUP];
+        for (blocks, (bytes, _)) in blocks.iter_mut().zip(&gathered[..groups.len()]) {
+            *blocks = Nibbles::across(simd, bytes);
+        }
+        for ((group, blocks), (_, scales)) in unpacked.as_chunks_mut::<GROUP>().0.iter_mut().zip(&blocks).zip(&gathered) {
+            let scales = lanes::load(simd, scales);
+            for (columns, nibbles) in group.as_chunks_mut::<{ Nibbles::VECTORS }>().0.iter_mut().zip(blocks) {
                 for vector in 0..Nibbles::VECTORS {
                     lanes::store(simd, nibbles.int4(simd, vector) * scales, &mut columns[vector]);
                 }

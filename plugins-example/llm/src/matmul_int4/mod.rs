@@ -42,8 +42,8 @@ fn matmul_int4_cpu<T: Activation>(
         return Ok(());
     }
     let (weight, scales) = (weight.rows(), scales.rows());
-    // Storing the unpacked weights costs about as much as unpacking them again.
-    if x.row_count() > 2 || x.row_count() > 1 && x.width() < 512 {
+    // Storing the unpacked weights costs about as much as unpacking them again, but spares short rows their ends.
+    if x.row_count() > 2 || x.width() < 256 * x.row_count() {
         return many_rows::multiply(cx, x.rows(), weight, scales, &mut y);
     }
     let mut rows = x.rows().iter().zip(y.chunks_mut(weight.len()));

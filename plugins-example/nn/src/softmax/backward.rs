@@ -16,9 +16,10 @@ pub fn cpu<T: VectorFloat>(
     let [_, height, width] = p.fold(y)?;
     let Some(grad_x) = grad_x.filter(|grad_x| !grad_x.is_empty()) else { return Ok(()) };
     let (grad_y, y, grad_x) = (grad_y.as_slice(), y.as_slice(), grad_x.into_slice());
+    let walk = Walk::of(height, width, 2 * T::LANES);
     if width > 1 {
         region!(cx, "other axis", {
-            match Walk::of(height, width) {
+            match walk {
                 Walk::Tiles(shape) => tiles(cx, grad_y, y, grad_x, shape),
                 Walk::Folded => folded(cx, grad_y, y, grad_x, height, width),
                 _ => in_strips(cx, grad_y, y, grad_x, height, width),
@@ -26,7 +27,7 @@ pub fn cpu<T: VectorFloat>(
         })
     } else {
         region!(cx, "last axis", {
-            match Walk::of(height, 1) {
+            match walk {
                 Walk::Tiles(shape) => tiles(cx, grad_y, y, grad_x, shape),
                 _ => rows(cx, grad_y, y, grad_x, height),
             }
@@ -36,16 +37,21 @@ pub fn cpu<T: VectorFloat>(
 
 fn tiles<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T], shape: [usize; 2]) -> Result<()> {
     let size = shape[0] * shape[1];
-    cx.parallel_rows(y.len() / size, grain(2 * size), (grad_y, y, grad_x), |_, (grad_y, y, grad_x)| {
-        let (mut tile, mut grad_x) = (Tile::try_new(shape, y.len())?, Writer::cached(grad_x));
-        for (grad_y, y) in grad_y.chunks(tile.capacity()).zip(y.chunks(tile.capacity())) {
-            let mut products = Writer::cached(tile.refill(y.len()));
-            vectorize!(simd => map(simd, (grad_y, y), &mut products, |(grad_y, y)| grad_y * y));
-            tile.sums();
-            write_row(grad_y, y, tile.spread().1, &mut grad_x);
-        }
-        Ok(())
-    })
+    cx.parallel_rows(
+        y.len() / size,
+        grain(size_of::<T::Wide>() * size),
+        (grad_y, y, grad_x),
+        |_, (grad_y, y, grad_x)| {
+            let (mut tile, mut grad_x) = (Tile::try_new(shape, y.len())?, Writer::cached(grad_x));
+            for (grad_y, y) in grad_y.chunks(tile.capacity()).zip(y.chunks(tile.capacity())) {
+                let mut products = Writer::cached(tile.refill(y.len()));
+                vectorize!(simd => map(simd, (grad_y, y), &mut products, |(grad_y, y)| grad_y * y));
+                tile.sums();
+                write_row(grad_y, y, tile.spread().1, &mut grad_x);
+            }
+            Ok(())
+        },
+    )
 }
 
 fn rows<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T], width: usize) -> Result<()> {

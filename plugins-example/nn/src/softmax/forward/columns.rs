@@ -3,21 +3,26 @@
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
+use super::cost;
 use crate::layout::{FOLD, STEP_DOWN, column_grain, piece, row_pieces, strips, unfold};
 
 pub fn in_strips<T: VectorFloat>(cx: &CpuContext, x: &[T], y: &mut [T], height: usize, width: usize) -> Result<()> {
     let shifts = cx.scratch::<T::Wide>(x.len() / height)?;
     let scales = cx.scratch::<T::Wide>(x.len() / height)?;
-    cx.parallel_chunks(column_grain(height), (&mut *shifts, &mut *scales), |positions, (shifts, scales)| {
-        for (matrix, columns) in strips(positions.clone(), width) {
-            let (at, count) = (matrix * width + columns.start - positions.start, columns.len());
-            let strip = &x[matrix * height * width..][..height * width][columns.start..];
-            summarize(cx, strip, width, count, &mut shifts[at..][..count], &mut scales[at..][..count])?;
-        }
-        Ok(())
-    })?;
+    cx.parallel_chunks(
+        column_grain(cost::<T>() * height),
+        (&mut *shifts, &mut *scales),
+        |positions, (shifts, scales)| {
+            for (matrix, columns) in strips(positions.clone(), width) {
+                let (at, count) = (matrix * width + columns.start - positions.start, columns.len());
+                let strip = &x[matrix * height * width..][..height * width][columns.start..];
+                summarize(cx, strip, width, count, &mut shifts[at..][..count], &mut scales[at..][..count])?;
+            }
+            Ok(())
+        },
+    )?;
 
-    cx.parallel_chunks(GRAIN, y, |positions, y| {
+    cx.parallel_chunks(grain(cost::<T>()), y, |positions, y| {
         Writer::scope(y, x.len(), |y| {
             for (row, columns) in row_pieces(positions, width) {
                 let shifts = piece(shifts, width, row / height, &columns);
@@ -30,7 +35,7 @@ pub fn in_strips<T: VectorFloat>(cx: &CpuContext, x: &[T], y: &mut [T], height: 
 
 pub fn folded<T: VectorFloat>(cx: &CpuContext, x: &[T], y: &mut [T], height: usize, width: usize) -> Result<()> {
     let (size, span, total) = (height * width, FOLD * width, x.len());
-    cx.parallel_rows(total / size, grain(4 * size), (x, y), |_, (x, y)| {
+    cx.parallel_rows(total / size, grain(2 * cost::<T>() * size), (x, y), |_, (x, y)| {
         let mut shifts = memory::filled(span, T::Wide::default())?;
         let mut scales = memory::filled(span, T::Wide::default())?;
         for (x, y) in x.chunks(size).zip(y.chunks_mut(size)) {

@@ -12,10 +12,12 @@ use crate::layout::Walk;
 pub fn cpu<T: VectorFloat>(cx: &CpuContext, x: In<T>, y: Out<T>, p: &SoftmaxParams) -> Result<()> {
     let (x, y, [_, height, width]) = (x.as_slice(), y.into_slice(), p.fold(x)?);
     if x.is_empty() {
-        Ok(())
-    } else if width > 1 {
+        return Ok(());
+    }
+    let walk = Walk::of(height, width, 3 * T::LANES);
+    if width > 1 {
         region!(cx, "other axis", {
-            match Walk::of(height, width) {
+            match walk {
                 Walk::Tiles(shape) => tiles(cx, x, y, shape),
                 Walk::Folded => columns::folded(cx, x, y, height, width),
                 _ => columns::in_strips(cx, x, y, height, width),
@@ -23,7 +25,7 @@ pub fn cpu<T: VectorFloat>(cx: &CpuContext, x: In<T>, y: Out<T>, p: &SoftmaxPara
         })
     } else {
         region!(cx, "last axis", {
-            match Walk::of(height, 1) {
+            match walk {
                 Walk::Tiles(shape) => tiles(cx, x, y, shape),
                 _ => rows::softmax(cx, x, y, height),
             }
@@ -31,9 +33,14 @@ pub fn cpu<T: VectorFloat>(cx: &CpuContext, x: In<T>, y: Out<T>, p: &SoftmaxPara
     }
 }
 
+/// An exponential costs about as much as this many cheap elements.
+const fn cost<T: VectorFloat>() -> usize {
+    if size_of::<T::Wide>() == 4 { 3 } else { 10 }
+}
+
 fn tiles<T: VectorFloat>(cx: &CpuContext, x: &[T], y: &mut [T], [height, width]: [usize; 2]) -> Result<()> {
     let size = height * width;
-    cx.parallel_rows(x.len() / size, grain(4 * size), (x, y), |_, (x, y)| {
+    cx.parallel_rows(x.len() / size, grain(2 * cost::<T>() * size), (x, y), |_, (x, y)| {
         let mut tile = Tile::try_new([height, width], x.len())?;
         vectorize!(simd => for (x, y) in x.chunks(tile.capacity()).zip(y.chunks_mut(tile.capacity())) {
             map(simd, x, &mut Writer::cached(tile.refill(x.len())), |x| x);
