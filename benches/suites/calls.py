@@ -13,7 +13,13 @@ from benches.driver import Driver
 from benches.harness import ROOT, Result, build, race
 
 # The calls in one batch, for the cases that differ from the rest.
-CALLS = {"add_one_queued": 1_000_000, "add_one_unplanned": 20_000, "add_one_new_shapes": 40_000, "look_up": 40_000}
+CALLS = {
+    "add_one_queued": 1_000_000,
+    "add_one_unplanned": 20_000,
+    "add_one_new_shapes": 40_000,
+    "add_one_every_step": 20_000,
+    "look_up": 40_000,
+}
 
 # What is measured, our case, the peer's, the result of both, and the target.
 ROWS = [
@@ -84,6 +90,9 @@ def run() -> Iterator[Result]:
     for case, result in C_CASES:
         times = per_call(ours=(from_c, case, result), theirs=(theirs, case, result))
         yield Result(f"Checked {case} from C, on DLPack tensors", times["ours"], "tvm-ffi", times["theirs"], 1.0)
+
+    times = per_call(ours=(ours, "add_one_every_step", 4), theirs=(theirs, "add_one_new_shapes", 4))
+    yield Result("Checked add_one of a new shape, with every fast path off", times["ours"], "tvm-ffi", times["theirs"])
 
     times = per_call(two=(ours, "add_one_on_two_threads", 4), one=(ours, "add_one", 4))
     yield Result("add_one on each of two threads", times["two"], "one", times["one"], 1.2)

@@ -96,6 +96,15 @@ def always_new() -> Iterator[Result]:
         work = f"{name} with {novelty} in each call, NumPy"
         yield Result(work, seconds["ours"], "tvm-ffi", seconds["theirs"], target)
 
+    # An op with a hook has no outline, so each of its new shapes is planned whole.
+    softmax, loop = opdock.load(build("plugins-example/nn")).softmax, "for x, y in pairs: op(x, out=y)"
+    contestants = {
+        "ours": function(loop, op=softmax, pairs=pairs),
+        "theirs": function("for x, y in pairs: op(x, out=y); op(x, out=y)", op=softmax, pairs=pairs),
+    }
+    once, twice = (time / len(shapes) for time in race(contestants).values())
+    yield Result("softmax, which has a hook, with a new shape in each call, NumPy", once, "a repeat", twice - once)
+
 
 def run() -> Iterator[Result]:
     yield from always_new()

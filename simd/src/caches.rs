@@ -33,13 +33,13 @@ impl Caches {
         *CACHES
     }
 
-    /// Whether an input and an output of this many bytes each are too large for a core's own caches.
+    /// Whether this many bytes are too many for a core's own caches.
     #[inline]
     pub fn outgrow_own(self, bytes: usize) -> bool {
         bytes > self.own
     }
 
-    /// Whether they are too large for all caches, and so come from memory and go there.
+    /// Whether an input and an output of this many bytes each are too large for all caches.
     #[inline]
     pub fn outgrow_all(self, bytes: usize) -> bool {
         bytes >= self.last / 2

@@ -83,8 +83,14 @@ impl Calls {
                 })?;
                 return Ok(results[0]);
             }
+            "add_one_every_step" => {
+                opdock_host::set_fast_paths(false);
+                let result = self.run("add_one_new_shapes", count);
+                opdock_host::set_fast_paths(true);
+                return result;
+            }
             "add_one_unplanned" => {
-                // No plan is kept for a tensor of so many axes, so each call is checked as a first one is.
+                // No plan is kept for a tensor of so many axes, so each call gets a new one.
                 let x = one_element(&[1; 13], 3.0)?;
                 y = one_element(&[1; 13], 0.0)?;
                 repeat(count, || black_box(add_one).call_into(&[x.input()], &mut [y.output()]))?;

@@ -43,19 +43,23 @@ fn concat_cpu<T: Element>(cx: &CpuContext, xs: &[In<T, Strided>], y: Out<T>, p: 
     let axis = y.axis(p.axis)?;
     let [_, size, inner] = y.around(axis);
     // Each row of `y` has one piece of each input.
-    let row = size * inner;
+    let row = (size * inner).max(1);
     cx.parallel_chunks(2 * GRAIN, y, |chunk, y| {
-        let mut start = 0;
+        let (skipped, mut start) = (chunk.start % row, 0);
+        let (first_row, later_rows) = y.split_at_mut(y.len().min(row - skipped));
         for x in xs.iter().filter(|x| !x.is_empty()) {
             let (mut elements, width) = (x.iter(), x.shape()[axis] * inner);
-            let before_chunk = chunk.start / row * width + (chunk.start % row).saturating_sub(start).min(width);
+            let before_chunk = chunk.start / row * width + skipped.saturating_sub(start).min(width);
             if before_chunk > 0 {
                 elements.nth(before_chunk - 1);
             }
-            for piece in (chunk.start / row * row + start..chunk.end).step_by(row) {
-                let [from, to] = [piece, piece + width].map(|end| end.clamp(chunk.start, chunk.end) - chunk.start);
-                elements.read(&mut y[from..to]);
-            }
+            let [from, to] = [start, start + width].map(|end| end.saturating_sub(skipped).min(first_row.len()));
+            elements.read(&mut first_row[from..to]);
+            let mut whole_rows = later_rows.chunks_exact_mut(row);
+            whole_rows.by_ref().for_each(|y| elements.read(&mut y[start..start + width]));
+            let last_row = whole_rows.into_remainder();
+            let [from, to] = [start, start + width].map(|end| end.min(last_row.len()));
+            elements.read(&mut last_row[from..to]);
             start += width;
         }
     })

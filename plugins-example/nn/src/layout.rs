@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use opdock_simd::VectorFloat;
+
 /// Cuts the positions `range`, in a matrix with rows of `width`, at the ends of rows. Gives each row with its columns.
 pub fn row_pieces(range: Range<usize>, width: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     (range.start / width..range.end.div_ceil(width)).map(move |row| {
@@ -42,6 +44,9 @@ pub fn batch_length(width: usize) -> usize {
 /// A step down a strip costs as much as this many elements, besides its own.
 pub const STEP_DOWN: usize = 64;
 
+/// So few rows do not repay the making of a tile.
+const FEW_ROWS: usize = 8;
+
 /// How many rows of a narrow matrix are taken for one, which then fills whole vectors.
 pub const FOLD: usize = 16;
 
@@ -58,14 +63,16 @@ pub enum Walk {
 }
 
 impl Walk {
-    /// A row under `shortest_row` elements would spend its time at its ends.
-    pub fn of(height: usize, width: usize, shortest_row: usize) -> Self {
+    /// For `count` matrices. A row of under `fewest_vectors` would spend its time at its ends.
+    pub fn of<T: VectorFloat>([count, height, width]: [usize; 3], fewest_vectors: usize) -> Self {
+        let is_narrow = width < 4 * T::LANES;
         match (height, width) {
+            (_, 1) if count <= FEW_ROWS => Self::Rows,
             (1, _) => Self::Tiles([1, 1]),
-            (_, 1) if height < shortest_row => Self::Tiles([height, 1]),
+            (_, 1) if height < fewest_vectors * T::LANES => Self::Tiles([height, 1]),
             (_, 1) => Self::Rows,
-            (..=256, _) if width < 64 || height * width <= 4 * BATCH => Self::Tiles([height, width]),
-            (_, ..64) => Self::Folded,
+            (..=256, _) if is_narrow || height * width <= 256 * T::LANES => Self::Tiles([height, width]),
+            _ if is_narrow => Self::Folded,
             _ => Self::Strips,
         }
     }

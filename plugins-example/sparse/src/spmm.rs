@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
@@ -38,6 +39,7 @@ fn spmm_csr<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Csr<I>>, b: In<T
     let rows_per_task = 2 * grain((a.len() / height + 1) * width.max(8));
     cx.parallel_each(c.chunks_mut(rows_per_task * width).enumerate(), |(task, c)| {
         let (first_row, block) = (task * rows_per_task, BLOCK_BYTES / size_of::<T>());
+        let mut meter = cx.work_meter();
         // A few rows go through all their blocks together, while the lines that neighbouring blocks share are at hand.
         let rows_at_once = if width <= block { rows_per_task } else { 8 };
         for (c, first_row) in c.chunks_mut(rows_at_once * width).zip((first_row..).step_by(rows_at_once)) {
@@ -56,7 +58,7 @@ fn spmm_csr<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Csr<I>>, b: In<T
                     2 => csr_block::<T, I, 2, 0>,
                     _ => csr_block::<T, I, 1, 0>,
                 };
-                multiply(a, first_row, b, columns, c)?;
+                multiply(a, first_row, b, columns, c, &mut meter)?;
             }
         }
         Ok(())
@@ -70,6 +72,7 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
     b: In<T>,
     block: Range<usize>,
     c: &mut [T],
+    meter: &mut WorkMeter,
 ) -> Result<()> {
     // What is made inside stays in registers, where what is captured would be read again for each entry.
     vectorize!(_ => {
@@ -82,6 +85,7 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
 
         for (row, c) in (first_row..).zip(c.chunks_mut(width)) {
             let entries = structure.row(row)?;
+            meter.add(entries.len() * (FRONT + BACK).max(8))?;
             let (columns, values) = (&structure.columns()[entries.clone()], &values[entries.clone()]);
             let (mut front, mut back) = ([T::ZERO; FRONT], [T::ZERO; BACK]);
             for (entry, (column, &value)) in (entries.start..).zip(columns.iter().zip(values)) {

@@ -34,6 +34,7 @@ impl<T: Element> Elements<'_, T> {
     ///
     /// # Panics
     /// If too few are left.
+    #[inline]
     #[track_caller]
     pub fn read(&mut self, mut into: &mut [T]) {
         while !into.is_empty() {
@@ -44,7 +45,7 @@ impl<T: Element> Elements<'_, T> {
             unsafe {
                 let first = self.0.runs.data::<T>().offset(offset);
                 match self.0.runs.step {
-                    1 => part.copy_from_slice(slice::from_raw_parts(first, count)),
+                    1 if count > 4 => part.copy_from_slice(slice::from_raw_parts(first, count)),
                     step => (0..).zip(part).for_each(|(at, to)| *to = *first.offset(at * step)),
                 }
             }

@@ -43,7 +43,7 @@ fn matmul_int4_cpu<T: Activation>(
     }
     let (weight, scales) = (weight.rows(), scales.rows());
     // Storing the unpacked weights costs about as much as unpacking them again, but spares short rows their ends.
-    if x.row_count() > 2 || x.width() < 256 * x.row_count() {
+    if x.row_count() > 3 || x.width() < 128 * x.row_count().pow(2) {
         return many_rows::multiply(cx, x.rows(), weight, scales, &mut y);
     }
     let mut rows = x.rows().iter().zip(y.chunks_mut(weight.len()));

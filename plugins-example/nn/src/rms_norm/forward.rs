@@ -2,10 +2,7 @@ use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
 use super::RmsParams;
-use crate::layout::{BATCH, BATCH_ROWS, batch_length};
-
-/// Shorter rows do not fill two vectors.
-const SHORT_ROW: usize = 32;
+use crate::layout::{BATCH, BATCH_ROWS, Walk, batch_length};
 
 /// A row this long has left the cache by its second pass anyway, so threads may as well share it.
 const LONG_ROW: usize = 8 * GRAIN;
@@ -26,7 +23,7 @@ pub fn cpu<T: VectorFloat>(
         return Ok(());
     }
 
-    if width < SHORT_ROW {
+    if let Walk::Tiles(_) = Walk::of::<T>([rows, width, 1], 2) {
         return cx.parallel_rows(rows, grain(2 * width), (x, y, rstd), |_, (x, y, rstd)| {
             short_rows(x, weight, y, rstd, width, p.eps)
         });

@@ -13,10 +13,10 @@ pub fn cpu<T: VectorFloat>(
     grad_x: Option<Out<T>>,
     p: &SoftmaxParams,
 ) -> Result<()> {
-    let [_, height, width] = p.fold(y)?;
+    let shape @ [_, height, width] = p.fold(y)?;
     let Some(grad_x) = grad_x.filter(|grad_x| !grad_x.is_empty()) else { return Ok(()) };
     let (grad_y, y, grad_x) = (grad_y.as_slice(), y.as_slice(), grad_x.into_slice());
-    let walk = Walk::of(height, width, 2 * T::LANES);
+    let walk = Walk::of::<T>(shape, 2);
     if width > 1 {
         region!(cx, "other axis", {
             match walk {

@@ -10,11 +10,11 @@ use super::SoftmaxParams;
 use crate::layout::Walk;
 
 pub fn cpu<T: VectorFloat>(cx: &CpuContext, x: In<T>, y: Out<T>, p: &SoftmaxParams) -> Result<()> {
-    let (x, y, [_, height, width]) = (x.as_slice(), y.into_slice(), p.fold(x)?);
+    let (x, y, shape @ [_, height, width]) = (x.as_slice(), y.into_slice(), p.fold(x)?);
     if x.is_empty() {
         return Ok(());
     }
-    let walk = Walk::of(height, width, 3 * T::LANES);
+    let walk = Walk::of::<T>(shape, 3);
     if width > 1 {
         region!(cx, "other axis", {
             match walk {
