@@ -9,10 +9,10 @@ use opdock_sdk::Float;
 use crate::VectorReal;
 
 pub struct ExpConstants<W: 'static> {
-    mantissa_bits: u32,
+    pub(crate) mantissa_bits: u32,
     /// Adding this rounds a value to an integer, and leaves the biased exponent of `2^(n - 1)` in
     /// the low bits of the sum. `2^n` itself would overflow a little before `e^x` does.
-    rounder: W,
+    pub(crate) rounder: W,
     /// `ln 2` in two parts. The first is so short that `n` times it is exact.
     ln_2: [W; 2],
     /// `2 e^r`, highest power first.

@@ -70,38 +70,6 @@ pub fn log<S: Simd, W: Lane>(simd: S, x: Vector<W, S>) -> Vector<W, S> {
     exponent.mul_add(W::splat(simd, LN_2), (s * square).mul_add(series, s + s))
 }
 
-/// For f32 it is `1 - 2^t` with one polynomial for `t`, which takes half the time of `opdock_simd`'s two forms.
-#[inline(always)]
-pub fn erf<S: Simd, W: Lane>(simd: S, x: Vector<W, S>) -> Vector<W, S> {
-    // Minimax fits, highest power first: `log2(erfc(x)) / x` up to 4, from where `erf` rounds to 1, and `(1 - 2^r) / r`.
-    const EXPONENT: [f64; 8] =
-        [-5.737018e-5, 5.4117653e-4, -1.7857908e-3, -3.194543e-4, 0.027887909, -0.148333, -0.9184432, -1.627907];
-    const DEFICIT: [f64; 6] = [-1.5403524e-4, -1.3390743e-3, -9.618238e-3, -0.055503573, -0.24022649, -LN_2];
-
-    if size_of::<W>() > size_of::<f32>() {
-        return opdock_simd::erf(x);
-    }
-    // In this order of operands, `min` passes on a NaN in `x`.
-    let magnitude = W::splat(simd, 4.0).min(x.abs());
-    let exponent = magnitude * polynomial::<S, W>(simd, &EXPONENT, magnitude);
-    // Adding this rounds to an integer `n`, and leaves the biased exponent of `2^n` in the low bits.
-    let rounder = W::splat(simd, (3u64 << (W::MANTISSA_BITS - 1)) as f64 + W::EXPONENT_BIAS);
-    let rounded = exponent + rounder;
-    let rest = exponent - (rounded - rounder);
-    let power = <Vector<W, S>>::from_bits(rounded.to_bits() << W::MANTISSA_BITS);
-    // Near zero `power` is 1, so nothing cancels.
-    (rest * polynomial::<S, W>(simd, &DEFICIT, rest)).mul_add(power, W::splat(simd, 1.0) - power).copysign(x)
-}
-
-#[inline(always)]
-fn polynomial<S: Simd, W: Lane>(simd: S, coefficients: &[f64], x: Vector<W, S>) -> Vector<W, S> {
-    let mut sum = W::splat(simd, coefficients[0]);
-    for &coefficient in &coefficients[1..] {
-        sum = sum.mul_add(x, W::splat(simd, coefficient));
-    }
-    sum
-}
-
 /// The sine, or if `IS_COSINE` the sine of a quarter turn more.
 #[inline(always)]
 pub fn wave<S: Simd, W: Lane, const IS_COSINE: bool>(simd: S, x: Vector<W, S>) -> Vector<W, S> {

@@ -11,7 +11,7 @@ use opdock_simd::Inputs;
 use opdock_simd::prelude::*;
 use opdock_simd::raw::stream;
 
-use super::functions::{Lane, by_lane, erf, log, sigmoid, wave};
+use super::functions::{Lane, by_lane, log, sigmoid, wave};
 use super::prefetch::Cursor;
 use crate::graph::Op;
 
@@ -143,7 +143,7 @@ unsafe fn apply_to_lanes<W: Lane>(op: Op, run: &Loop) {
         Op::Sqrt => each!(run, W, |simd, a| a.sqrt()),
         Op::Rsqrt => each!(run, W, |simd, a| W::splat(simd, 1.0) / a.sqrt()),
         Op::Tanh => each!(run, W, |simd, a| tanh(a)),
-        Op::Erf => each!(run, W, |simd, a| erf::<_, W>(simd, a)),
+        Op::Erf => each!(run, W, |simd, a| erf(a)),
         Op::Sigmoid => each!(run, W, |simd, a| sigmoid::<_, W>(simd, a)),
         Op::Gate => each!(run, W, |simd, a, b, c| sigmoid::<_, W>(simd, a) * b * c),
         Op::Sin => each!(run, W, |simd, a| wave::<_, W, false>(simd, a)),
