@@ -17,7 +17,7 @@ def _functions(name):
     return pytest.fixture(lambda: opdock.jax.functions(opdock.load(library(name))), scope="module", name=f"j{name}")
 
 
-jnn, jbasic, jllm, jinference = map(_functions, ["nn", "basic", "llm", "inference"])
+jnn, jbasic, jllm, jinference, jformulas = map(_functions, ["nn", "basic", "llm", "inference", "formulas"])
 
 
 def randn(*shape):
@@ -129,6 +129,20 @@ def test_a_batch_along_an_independent_axis_needs_no_loop(jnn, jbasic):
     assert not loops(partial(jnn.softmax, axis=0), 0, x)
     assert not loops(jbasic.matmul_scale, (0, None), x, x[0].T)
     assert loops(jnn.rms_norm, 0, x, x[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("axes", "shapes"),
+    [(0, [(3, 4, 1), (3, 5), (3,)]), ((0, None, None), [(3, 5), (4, 1), ()]), ((None, None, 0), [(), (), (3,)])],
+)
+def test_a_batch_of_an_op_that_broadcasts_needs_no_loop(jformulas, axes, shapes):
+    def with_gradients(lerp):
+        return jit(vmap(jax.value_and_grad(total(lerp), (0, 1, 2)), axes))
+
+    inputs = [randn(*shape) + shift for shift, shape in enumerate(shapes)]
+    ours = with_gradients(jformulas.lerp)
+    assert_close(ours(*inputs), with_gradients(lambda a, b, t: a + t * (b - a))(*inputs))
+    assert "stablehlo.while" not in ours.lower(*inputs).as_text()
 
 
 def test_second_derivatives(jnn):

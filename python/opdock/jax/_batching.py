@@ -46,6 +46,9 @@ def _run_batch(call: Call, size: Any, is_batched: list[Any], inputs: list[Any]) 
     sample = jax.tree.map(one_sample, inputs, is_batched)
     sample_results = call.result_types(sample)
     ranks = [next((array.ndim for array in jax.tree.leaves(each)), None) for each in sample]
+    if op._schema.broadcasts is not None:
+        rank = max(op._schema.broadcasts, *(own or 0 for own in ranks))
+        return _run_broadcast(call, size, is_batched, inputs, rank, sample_results)
     declarations, axis_param = _native.Declarations(op), op._schema.dependent_axis
     axis = params.get(axis_param.name) if axis_param else None
 
@@ -88,6 +91,20 @@ def _run_along(
     input_places, output_places = places
     results = run_batchable(call, each(put_in, inputs, is_batched, input_places))
     return each(take_out, results, sample_results, output_places + call.mutated(input_places))
+
+
+def _run_broadcast(
+    call: Call, size: Any, is_batched: list[Any], inputs: list[Any], rank: int, sample_results: list[Any]
+) -> list[Any]:
+    """Gives every input the batch and `rank` more axes, so that the batch is the first axis that they broadcast to."""
+
+    def put_in(array: Any, has_batch: bool) -> Any:
+        shape = array.shape[1:] if has_batch else array.shape
+        padded = (1,) * (rank - len(shape)) + shape
+        return array.reshape(size, *padded) if has_batch else jnp.broadcast_to(array, (size, *padded))
+
+    results = run_batchable(call, jax.tree.map(put_in, inputs, is_batched))
+    return list(jax.tree.map(lambda array, sample: array.reshape(size, *sample.shape), results, sample_results))
 
 
 def _run_in_loop(call: Call, is_batched: list[Any], inputs: list[Any]) -> list[Any]:
