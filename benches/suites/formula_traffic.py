@@ -34,6 +34,7 @@ def run() -> Iterator[Result]:
 
     # The worst cases: a row that is too long for shared memory, and short odd rows.
     yield from both_ways(formulas, "softmax", (2, 128_256), "bf16")
+    yield from both_ways(formulas, "softmax", (256, 3), "bf16")
     yield from both_ways(formulas, "softmax", (256, 77), "bf16")
     yield from both_ways(formulas, "layer_norm", (256, 77), "bf16")
 
