@@ -121,7 +121,8 @@ impl Expr {
             Some(0.5) => self.sqrt(),
             Some(-0.5) => self.rsqrt(),
             Some(-1.0) => 1.0 / self,
-            Some(-2.0) => 1.0 / (self * self),
+            // The gradient of `1 / (x * x)` would be NaN at zero and at infinity.
+            Some(-2.0) => (1.0 / self).pow(2.0),
             _ => Self::apply(Op::Pow, &[self, exponent]),
         }
     }

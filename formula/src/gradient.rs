@@ -40,7 +40,9 @@ fn summed_to(operand: Expr, from: Level, share: Expr) -> Expr {
     } else if share.level() == Level::Element {
         share.sum()
     } else {
-        share * Expr::width()
+        // An empty row adds nothing, though its share of a mean is infinite.
+        let width = Expr::width();
+        width.eq(0.0).select(0.0, share * width)
     }
 }
 

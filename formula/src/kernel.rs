@@ -17,7 +17,6 @@ use crate::{cpu, cuda};
 
 /// What an op's kernels carry.
 struct Kernel {
-    counts: (usize, usize),
     alignment: Alignment,
     /// A formula that takes params has this in the op's state instead.
     compiled: Option<Compiled>,
@@ -31,7 +30,6 @@ pub fn add_kernels(
     shapes: &Shapes,
 ) -> CustomOp {
     let (inputs, outputs) = signature.origins();
-    let counts = (inputs.len(), outputs.len());
     let origins = [inputs, outputs].concat();
     let lacks_last = Set::of(origins.len(), |position| shapes.lacks_last[origins[position]]);
     let reduces = source.trace.reduces();
@@ -53,7 +51,7 @@ pub fn add_kernels(
         compiled = Some(Compiled::new(signature, source.trace.clone()));
     }
 
-    let on_cpu = Arc::new(Kernel { counts, alignment: Alignment { lacks_last, keeps_rows }, compiled });
+    let on_cpu = Arc::new(Kernel { alignment: Alignment { lacks_last, keeps_rows }, compiled });
     let on_cuda = on_cpu.clone();
     let op = op.compute_with(Cpu, dtypes, move |cx, arguments| {
         on_cpu.run(arguments, &|compiled, call, sweep, program| cpu::run(cx, &compiled.cpu, call, sweep, program))
@@ -67,7 +65,6 @@ type RunSweep<'a> = &'a dyn Fn(&Compiled, &Call, &Sweep, &Program) -> Result<()>
 
 impl Kernel {
     fn run<D: Addresses>(&self, arguments: Arguments<'_, D>, run_sweep: RunSweep) -> Result<()> {
-        ensure!(arguments.counts() == self.counts, "every input and output must be declared before `.formula(..)`");
         let compiled = match &self.compiled {
             Some(compiled) => compiled,
             None => arguments.state()?,

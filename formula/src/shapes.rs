@@ -65,6 +65,21 @@ impl Pattern {
         }
         Some(joined)
     }
+
+    /// Two axes that broadcasting pairs up though they cannot be meant to: unequal numbers, or one with a name that the
+    /// other pattern has elsewhere.
+    fn mismatch<'a>(&'a self, other: &'a Self) -> Option<(&'a String, &'a String)> {
+        let pairs = || self.0.iter().rev().zip(other.0.iter().rev());
+        let is_astray = |axis: &String| {
+            !is_number(axis) && self.has(axis) && other.has(axis) && !pairs().any(|pair| pair == (axis, axis))
+        };
+        let mut unequal = pairs().filter(|&(a, b)| a != b && a != ONE && b != ONE);
+        unequal.find(|&(a, b)| is_number(a) && is_number(b) || is_astray(a) || is_astray(b))
+    }
+}
+
+fn is_number(axis: &str) -> bool {
+    axis.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// What is known at load. Its lists have the inputs, and then the outputs.
@@ -129,7 +144,7 @@ impl Shapes {
 
         let needs_rows = trace.reduces() || is_per_row.contains(&true);
         let is_independent = |axis: &&String| {
-            let is_size = axis.starts_with(|first: char| first.is_ascii_digit()) || op.param_index(axis).is_some();
+            let is_size = is_number(axis) || op.param_index(axis).is_some();
             !is_size && whole.0.iter().filter(|own| own == axis).count() == 1
         };
         let candidates = &whole.0[..whole.0.len() - usize::from(needs_rows)];
@@ -138,6 +153,7 @@ impl Shapes {
     }
 
     fn open(op: &OpSchema, trace: &Trace) -> Result<Self> {
+        check_alignment(op)?;
         let mut is_per_row = vec![false; op.inputs.len()];
         for (output, level) in op.outputs.iter().zip(output_levels(trace, op.inputs.iter().map(|_| true))) {
             ensure!(
@@ -162,6 +178,25 @@ impl Shapes {
     pub fn are_all_alike(&self) -> bool {
         self.patterns.as_ref().is_some_and(|patterns| patterns.iter().all(|pattern| *pattern == patterns[0]))
     }
+}
+
+/// Without this, a weight for each channel would silently go along the last axis whenever the two sizes are equal.
+fn check_alignment(op: &OpSchema) -> Result<()> {
+    let declared = op.inputs.iter().filter_map(|input| Some((&input.name, Pattern::parse(input.shape.as_deref()?)?)));
+    let declared: Vec<_> = declared.collect();
+    for (at, (name, pattern)) in declared.iter().enumerate() {
+        for (earlier_name, earlier) in &declared[..at] {
+            if let Some((axis, earlier_axis)) = pattern.mismatch(earlier) {
+                bail!(
+                    "shapes broadcast from their last axes, so `{axis}` of `{name}` {} meets `{earlier_axis}` of \
+                     `{earlier_name}` {}; line them up with axes of 1",
+                    pattern.text(),
+                    earlier.text()
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 fn followed(op: &OpSchema, argument: &ArgSchema) -> Option<usize> {

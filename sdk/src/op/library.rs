@@ -14,6 +14,7 @@ impl CustomOp {
     /// Adds a kernel that carries data: a closure, which serves each of `dtypes` and asks for its [`Arguments`] when it runs.
     ///
     /// Every argument has the call's dtype, unless it declares just one. All are single dense tensors on the call's device.
+    /// They are declared before it, since it finds them by position.
     /// The kernel has no preprocess or postprocess step, and a trimmed build keeps it with its op.
     ///
     /// ```
@@ -63,13 +64,24 @@ impl CustomOp {
         (&mut self.schema.inputs, &mut self.schema.outputs)
     }
 
-    /// Hands this op and all its companions to `add`.
+    /// A closure has no signature that would show an argument which it does not know of.
+    pub(super) fn refuse_late(self, role: &str) -> Self {
+        if self.closures.is_empty() {
+            return self;
+        }
+        self.invalid(format_args!("every `.{role}(..)` must come before `.formula(..)` or `.compute_with(..)`"))
+    }
+
+    /// Hands this op to `add`, and then all its companions, so that a mistake which they inherit is blamed on it.
     pub(crate) fn flatten(mut self, add: &mut dyn FnMut(Self)) {
-        for mut companion in std::mem::take(&mut self.companions) {
+        let mut companions = std::mem::take(&mut self.companions);
+        for companion in &mut companions {
             companion.schema.version = self.schema.version;
             companion.schema.key.clone_from(&self.schema.key);
-            companion.flatten(add);
         }
         add(self);
+        for companion in companions {
+            companion.flatten(add);
+        }
     }
 }

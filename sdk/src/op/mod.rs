@@ -120,13 +120,13 @@ impl CustomOp {
     /// Adds an input.
     pub fn input(mut self, input: Arg) -> Self {
         self.schema.inputs.push(input.into_input());
-        self
+        self.refuse_late("input")
     }
 
     /// Adds an output.
     pub fn output(mut self, output: Arg) -> Self {
         self.schema.outputs.push(output.into_output());
-        self
+        self.refuse_late("output")
     }
 
     /// Sets its params, which [`params!`](crate::params!) declared.

@@ -10,7 +10,7 @@ use opdock_tests::{assert_error, call, tensor, vector};
 use super::numbers;
 
 opdock_sdk::plugin!(name = "declared", export = false);
-opdock_sdk::register!(moments, outer, largest, centered, log_sum_exp, power);
+opdock_sdk::register!(moments, outer, largest, centered, log_sum_exp, power, shifted_mean, inverse_square);
 
 params! {
     struct Switch { centers: bool = false }
@@ -55,6 +55,15 @@ fn power() -> CustomOp {
     op.output(Arg::new("y")).formula(FLOATS, |base: Expr, exponent: Expr| base.pow(exponent))
 }
 
+fn shifted_mean() -> CustomOp {
+    let op = CustomOp::new("shifted_mean").input(Arg::new("x").shape("[n, d]")).input(Arg::new("shift").shape("[n]"));
+    op.output(Arg::new("y").shape("[n]")).formula(FLOATS, |x: Expr, shift: Expr| (x + shift).mean())
+}
+
+fn inverse_square() -> CustomOp {
+    CustomOp::new("inverse_square").input(Arg::new("x")).output(Arg::new("y")).formula(FLOATS, |x: Expr| x.pow(-2))
+}
+
 fn bind(name: &str) -> BoundOp {
     Host::new().link(PLUGIN).unwrap().op(name).unwrap().bind([]).unwrap()
 }
@@ -86,6 +95,24 @@ fn rows_of_nothing_have_a_sum_and_no_maximum() {
     let outputs = bind("moments").call(&[empty.input(), vector(&[1.0, 1.0f64]).input()]).unwrap().into_vec();
     assert_eq!(format!("{:?}", outputs.iter().map(numbers).collect::<Vec<_>>()), "[[NaN, NaN], [0.0, 0.0]]");
     assert_error(bind("largest").call(&[empty.input(), empty.input()]), ErrorKind::WrongValue, &["no maximum"]);
+}
+
+#[test]
+fn what_is_broadcast_over_an_empty_row_has_no_gradient() {
+    let ones = vector(&[1.0, 1.0f64]);
+    for (x, expected) in [(tensor::<f64>(&[2, 0], &[]), 0.0), (tensor(&[2, 2], &[5.0; 4]), 1.0)] {
+        let inputs = [x.input(), ones.input()];
+        let gradients = bind("shifted_mean").backward(&inputs, &[], &[ones.input()], &["shift"], &CallOptions::new());
+        assert_eq!(numbers(&gradients.unwrap().into_vec()[0]), [expected; 2]);
+    }
+}
+
+#[test]
+fn a_fixed_exponent_has_the_slope_of_any_other_at_zero_and_infinity() {
+    let x = vector(&[0.0, -0.0, f64::INFINITY, 2.0]);
+    let grad_y = vector(&[1.0f64; 4]);
+    let gradients = bind("inverse_square").backward(&[x.input()], &[], &[grad_y.input()], &["x"], &CallOptions::new());
+    assert_eq!(numbers(&gradients.unwrap().into_vec()[0]), [f64::NEG_INFINITY, f64::INFINITY, 0.0, -0.25]);
 }
 
 #[test]
@@ -139,6 +166,9 @@ fn a_formula_that_cannot_be_built_says_why() {
     let cases = [
         (unary().formula(FLOATS, |a: Expr, b: Expr| a + b), "takes 2 values, but 1 `.input(..)` come before"),
         (unary().formula(FLOATS, |x: Expr| (x, x)), "returns 2 values, but 1 `.output(..)` come before"),
+        (unary().formula(FLOATS, same).input(Arg::new("z")), "every `.input(..)` must come before `.formula(..)`"),
+        (unary().formula(FLOATS, same).output(Arg::new("z")), "every `.output(..)` must come before `.formula(..)`"),
+        (with(x().shape("[.., d"), y()).formula(FLOATS, same), "input `x`: shape pattern"),
         (unary().formula([DType::I32], same), "not on i32"),
         (with(x().optional(), y()).formula(FLOATS, same), "`x` is `optional`"),
         (with(x(), y().reuses("x")).formula(FLOATS, same), "`y` `reuses` an input"),
@@ -150,6 +180,27 @@ fn a_formula_that_cannot_be_built_says_why() {
     for (op, cause) in cases {
         let error = format!("{:#}", testing::validate([op]).expect_err(cause));
         assert!(error.starts_with("op `op`") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn patterns_that_do_not_line_up_are_refused() {
+    let validate = |x: &str, w: &str| {
+        let op = CustomOp::new("op").input(Arg::new("x").shape(x)).input(Arg::new("w").shape(w));
+        let op = op.input(Arg::new("free")).output(Arg::new("y"));
+        testing::validate([op.formula(FLOATS, |x: Expr, w: Expr, free: Expr| x * w + free)])
+    };
+    for (x, w, cause) in [
+        ("[n, c, h]", "[c]", "`c` of `w` [c] meets `h` of `x` [n, c, h]"),
+        ("[n, 3]", "[4]", "`4` of `w` [4] meets `3` of `x` [n, 3]"),
+        ("[..., t, d]", "[..., d]", "`...` of `w` [..., d] meets `t` of `x`"),
+        ("[..., d]", "[...]", "`...` of `w` [...] meets `d` of `x`"),
+    ] {
+        let error = format!("{:#}", validate(x, w).expect_err(cause));
+        assert!(error.contains(cause), "{error}");
+    }
+    for (x, w) in [("[n, c, h]", "[c, 1]"), ("[n, 1]", "[n]"), ("[n, d]", "[m, d]"), ("[..., d]", "[d, d]")] {
+        validate(x, w).unwrap();
     }
 }
 
