@@ -1,9 +1,13 @@
 """The ops of `basic`, beside PyTorch's own."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from benches.matches import PYTORCH, Match, described, plugin, row_major_like, with_torch
+
+warnings.filterwarnings("ignore", "torch.quantize_per_tensor")
 
 
 def add_one(x: Tensor) -> Match:

@@ -56,7 +56,7 @@ def masked_matmul(a: Tensor, b: Tensor, mask: Any) -> Match:
         return torch.sparse.sampled_addmm(mask_in_torch, a, b, beta=0)
 
     assert_alike(op(a, b, mask_in_torch).values(), theirs().values())
-    work = f"masked_matmul of {described(a)} at {_described(mask)}"
+    work = f"masked_matmul of {described(a)} by {described(b)} at {_described(mask)}"
     return Match(work, lambda: op(a, b, mask_in_torch), PYTORCH, theirs)
 
 

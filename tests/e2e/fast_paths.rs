@@ -193,6 +193,9 @@ fn turning_them_off_changes_no_result_and_no_error() {
     });
 }
 
+/// A tensor's sizes, and whether it has another rank or dtype than it should.
+type Drawn = (Vec<usize>, bool, bool);
+
 /// Small sizes are often equal by chance, so an outline is first made from a call that shows more equalities than it needs.
 #[test]
 fn a_plan_from_an_outline_is_the_one_that_would_be_made_afresh() {
@@ -207,7 +210,7 @@ fn a_plan_from_an_outline_is_the_one_that_would_be_made_afresh() {
         let ops = ops.map(|(name, ranks)| (bind(name, []), ranks));
         let tensor = (prop::collection::vec(1..3usize, 3), prop::bool::weighted(0.05), prop::bool::weighted(0.05));
         let plans = Cell::new(0);
-        let compare = |(op, tensors, gives_output): (usize, [(Vec<usize>, bool, bool); 3], bool)| {
+        let compare = |(op, tensors, gives_output): (usize, [Drawn; 3], bool)| {
             let (op, ranks) = &ops[op];
             let specs = tensors.iter().zip(*ranks).map(|((sizes, has_other_rank, has_other_dtype), &rank)| {
                 let rank = if *has_other_rank { (rank + 1) % 4 } else { rank };
