@@ -54,3 +54,11 @@ def test_spills_can_be_denied(opdock):
             for (int i = 0; i < 64; ++i) y[i] = held[63 - i];
         }""")
     assert "spilled" in opdock("ptx", "--deny-spills", status=1).stderr
+
+
+def test_integer_dot_products_become_instructions(opdock):
+    for call, instruction in [("__dp4a", "dp4a.s32.s32"), ("__dp2a_hi", "dp2a.hi.s32.s32")]:
+        Path("dot.cu").write_text(f'extern "C" __global__ void dot(int* x) {{ *x = {call}(x[0], x[1], x[2]); }}')
+        opdock("ptx")
+        opdock("ptx", "--check")
+        assert instruction in Path("dot.ptx").read_text()

@@ -1,6 +1,6 @@
 //! NVIDIA's compiler from CUDA C++ to PTX, which is a library.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,18 @@ type GetNumbers = unsafe extern "C" fn(*mut u32) -> c_int;
 
 const OPTIONS: [&str; 3] = ["--std=c++17", "--device-as-default-execution-space", "-DCCCL_IGNORE_DEPRECATED_API"];
 
+/// NVRTC 12.1 declares `__dp4a` and `__dp2a_*`, and leaves calls of them that no driver can resolve. Their header brings
+/// many other names with it, so only a file with such a call gets it.
+const DOT_PRODUCTS: [&str; 2] = ["_Z6__dp4a", "_Z9__dp2a_"];
+const DEFINE_DOT_PRODUCTS: &str = "--pre-include=sm_61_intrinsics.hpp";
+
 pub struct Nvrtc(ManuallyDrop<Library>);
+
+struct Outcome {
+    failed: bool,
+    log: String,
+    ptx: String,
+}
 
 impl Nvrtc {
     pub fn open(tools: &Tools) -> Result<Self> {
@@ -68,26 +79,36 @@ impl Nvrtc {
         let mut options: Vec<_> = OPTIONS.map(Vec::from).into();
         options.push(format!("--gpu-architecture=compute_{architecture}").into());
         options.extend(folders.map(|folder| [b"-I", folder.as_os_str().as_bytes()].concat()));
-        let options = options.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+
+        let mut outcome = self.run(&name, &text, &options)?;
+        let mut undefined = outcome.ptx.lines().filter(|line| line.starts_with(".extern .func"));
+        if undefined.any(|line| DOT_PRODUCTS.iter().any(|name| line.contains(name))) {
+            options.push(DEFINE_DOT_PRODUCTS.into());
+            outcome = self.run(&name, &text, &options)?;
+        }
+        if !outcome.log.is_empty() {
+            complain!("{}", outcome.log);
+        }
+        ensure!(!outcome.failed, "{} does not compile", source.display());
+        Ok(outcome.ptx + "\n")
+    }
+
+    fn run(&self, name: &CStr, text: &CStr, options: &[Vec<u8>]) -> Result<Outcome> {
+        let options = options.iter().cloned().map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
         let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, which is used only between its creation and its destruction.
-        let (failed, log, ptx) = unsafe {
+        unsafe {
             let create = self.0.get::<Create>("nvrtcCreateProgram")?;
             let status = create(&mut program, text.as_ptr(), name.as_ptr(), 0, ptr::null(), ptr::null());
-            ensure!(status == 0, "NVRTC cannot start on {} (error {status})", source.display());
+            ensure!(status == 0, "NVRTC cannot start on {} (error {status})", name.to_string_lossy());
             let failed =
                 self.0.get::<Compile>("nvrtcCompileProgram")?(program, options.len() as c_int, options.as_ptr()) != 0;
-            let outcome = (failed, self.read(program, "ProgramLog")?, self.read(program, "PTX")?);
+            let outcome = Outcome { failed, log: self.read(program, "ProgramLog")?, ptx: self.read(program, "PTX")? };
             self.0.get::<Destroy>("nvrtcDestroyProgram")?(&mut program);
-            outcome
-        };
-        if !log.is_empty() {
-            complain!("{log}");
+            Ok(outcome)
         }
-        ensure!(!failed, "{} does not compile", source.display());
-        Ok(ptx + "\n")
     }
 
     /// # Safety
