@@ -21,7 +21,9 @@ PLACED = {"to", "cta", "aligned", "async", "warp", "pack", "load", "store", "mma
 OPERANDS = {
     "mov not cnot brev abs neg rcp sqrt rsqrt sin cos lg2 ex2 tanh cvta": "0 0",
     "add sub addc subc mul mul24 div rem min max and or xor copysign bmsk szext": "0 0 0",
-    "mad madc mad24 fma sad shf prmt dp4a dp2a": "0 0 0 0",
+    "mad madc mad24 fma sad shf prmt dp4a dp2a fns": "0 0 0 0",
+    "vadd2 vsub2 vavrg2 vabsdiff2 vmin2 vmax2 vset2": "0 0 0 0",
+    "vadd4 vsub4 vavrg4 vabsdiff4 vmin4 vmax4 vset4": "0 0 0 0",
     "popc clz bfind": "%b32 0",
     "shl shr": "0 0 %b32",
     "lop3": "0 0 0 0 7",

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::Driver;
+use super::clock::Moment;
 use super::context::Device;
 use super::error::*;
 use super::foreign::UserObject;
@@ -33,6 +34,8 @@ pub(super) struct Capture {
     mode: u32,
     thread: usize,
     is_invalid: bool,
+    /// Of its work, all of which the origin must have waited for by the end.
+    moments: Vec<Moment>,
 }
 
 /// It works while a thread exits too.
@@ -47,20 +50,28 @@ impl Driver {
         require(stream.kind != Kind::Legacy, STREAM_CAPTURE_UNSUPPORTED)?;
         require(stream.capture.is_none(), ILLEGAL_STATE)?;
         let graph = *stream.capture.insert(self.graphs.add(Graph::default()));
-        self.captures.push(Capture { graph, origin, mode, thread: this_thread(), is_invalid: false });
+        self.captures.push(Capture {
+            graph,
+            origin,
+            mode,
+            thread: this_thread(),
+            is_invalid: false,
+            moments: Vec::new(),
+        });
         Ok(())
     }
 
     pub(super) fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
         let origin = self.resolve(stream)?;
         let at = self.captures.iter().position(|capture| capture.origin == origin).ok_or(ILLEGAL_STATE)?;
-        let Capture { graph, is_invalid, .. } = self.captures.remove(at);
+        let Capture { graph, is_invalid, moments, .. } = self.captures.remove(at);
         for joined in self.streams.0.values_mut() {
             joined.capture.take_if(|capture| *capture == graph);
         }
-        if is_invalid {
+        let clock = &self.streams.get(origin)?.captured;
+        if is_invalid || !moments.iter().all(|moment| moment.precedes(clock)) {
             self.graphs.remove(graph)?;
-            return Err(STREAM_CAPTURE_INVALIDATED);
+            return Err(if is_invalid { STREAM_CAPTURE_INVALIDATED } else { STREAM_CAPTURE_UNJOINED });
         }
         Ok(graph)
     }
@@ -84,8 +95,15 @@ impl Driver {
         })
     }
 
-    pub(super) fn record(&mut self, graph: Handle, work: Work) -> Result<()> {
+    pub(super) fn record(&mut self, graph: Handle, stream: Handle, work: Work) -> Result<()> {
         require(!self.is_invalid(graph), STREAM_CAPTURE_INVALIDATED)?;
+        // In a capture, an event only marks a place.
+        if !matches!(work, Work::Stamp(_)) {
+            let stream = self.stream(stream)?;
+            let moment = stream.captured.advance(stream.id);
+            let capture = self.captures.iter_mut().find(|capture| capture.graph == graph);
+            capture.ok_or(ILLEGAL_STATE)?.moments.push(moment);
+        }
         self.graphs.get_mut(graph)?.nodes.push(Arc::new(work));
         Ok(())
     }

@@ -33,6 +33,8 @@ pub(super) struct Stream {
     clock: Clock,
     /// The graph that its work goes into.
     pub capture: Option<Handle>,
+    /// The order of captured work, which says nothing of the work that runs.
+    pub captured: Clock,
     /// The green context that it was made in. That shares all else with the device's primary one.
     pub green: Option<Handle>,
 }
@@ -41,13 +43,14 @@ pub(super) struct Event {
     device: Device,
     clock: Clock,
     capture: Option<Handle>,
+    captured: Clock,
     /// None until it is recorded, and empty until that has run.
     time: Option<Arc<OnceLock<Instant>>>,
 }
 
 impl Event {
     pub(super) fn new(device: Device) -> Self {
-        Self { device, clock: Clock::default(), capture: None, time: None }
+        Self { device, clock: Clock::default(), capture: None, captured: Clock::default(), time: None }
     }
 
     pub(super) fn time(&self) -> Result<Instant> {
@@ -68,6 +71,7 @@ impl Driver {
             kind,
             clock: Clock::default(),
             capture: None,
+            captured: Clock::default(),
             green,
         })
     }
@@ -112,7 +116,7 @@ impl Driver {
     /// Queues `work`, or records it if the stream is being captured.
     pub(super) fn submit(&mut self, stream: Handle, work: Work) -> Result<Moment> {
         if let Some(graph) = self.stream(stream)?.capture {
-            return self.record(graph, work).map(|()| Moment::default());
+            return self.record(graph, stream, work).map(|()| Moment::default());
         }
         if self.pending.len() >= MAX_PENDING
             && let Some(oldest) = self.pending.pop_front()
@@ -205,7 +209,8 @@ impl Driver {
         require(self.events.get(event)?.device == device, INVALID_HANDLE)?;
         let time = Arc::new(OnceLock::new());
         let clock = self.submit(stream, Work::Stamp(time.clone()))?.after;
-        *self.events.get_mut(event)? = Event { device, clock, capture, time: Some(time) };
+        let captured = self.stream(stream)?.captured.clone();
+        *self.events.get_mut(event)? = Event { device, clock, capture, captured, time: Some(time) };
         Ok(())
     }
 
@@ -214,11 +219,13 @@ impl Driver {
         let event = self.events.get(event)?;
         let capture = event.capture.filter(|&graph| self.is_capturing(graph));
         let clock = event.clock.clone();
+        let captured = event.captured.clone();
         if let Some(own) = own_capture.filter(|_| own_capture != capture) {
             return Err(self.invalidate(own, STREAM_CAPTURE_ISOLATION));
         }
         let stream = self.stream(stream)?;
         stream.capture = capture;
+        stream.captured.join(&captured);
         stream.clock.join(&clock);
         Ok(())
     }

@@ -144,6 +144,7 @@ impl Decoder<'_, '_> {
                 let field = shifted(ones(length & 0xff));
                 b & !field | shifted(a) & field
             }),
+            "fns" => self.compute(&[ty; 3], |[mask, base, offset, _]| nth_one(mask, base as u32, offset as i32).into()),
             "bmsk" => {
                 let limit = self.limit()?;
                 self.compute(&[ty; 2], move |[start, length, ..]| ones(limit(length)) << limit(start))
@@ -177,6 +178,18 @@ fn look_up(table: u64, [a, b, c]: [u64; 3]) -> u64 {
     let matching = |value: u64, bit: u64| if bit == 0 { !value } else { value };
     let rows = (0..8).filter(|row| table >> row & 1 == 1);
     rows.fold(0, |result, row| result | matching(a, row & 4) & matching(b, row & 2) & matching(c, row & 1))
+}
+
+/// Counts ones from `base`, upwards or downwards by the sign of `offset`. All ones stands for none.
+fn nth_one(mask: u64, base: u32, offset: i32) -> u32 {
+    let mut ones = (0..u32::BITS).filter(|&at| mask >> at & 1 == 1);
+    let skipped = offset.unsigned_abs().saturating_sub(1) as usize;
+    let found = match offset {
+        0 => ones.find(|&at| at == base),
+        1.. => ones.filter(|&at| at >= base).nth(skipped),
+        _ => ones.filter(|&at| at <= base).nth_back(skipped),
+    };
+    found.unwrap_or(u32::MAX)
 }
 
 fn low_field(kind: Kind, value: u64, length: u64) -> u64 {

@@ -15,7 +15,7 @@ const EQUAL: u64 = 2;
 const GREATER: u64 = 4;
 const UNORDERED: u64 = 8;
 
-fn outcomes(name: &str) -> Option<u64> {
+pub(super) fn outcomes(name: &str) -> Option<u64> {
     let ordered = |name| match name {
         "eq" => Some(EQUAL),
         "ne" => Some(LESS | GREATER),
@@ -31,7 +31,7 @@ fn outcomes(name: &str) -> Option<u64> {
 }
 
 #[inline]
-fn holds<T: PartialOrd>(wanted: u64, a: T, b: T) -> u64 {
+pub(super) fn holds<T: PartialOrd>(wanted: u64, a: T, b: T) -> u64 {
     let outcome = u64::from(a < b) * LESS + u64::from(a == b) * EQUAL + u64::from(a > b) * GREATER;
     u64::from(wanted & if outcome == 0 { UNORDERED } else { outcome } != 0)
 }

@@ -94,7 +94,8 @@ impl<'d, 'a> Decoder<'d, 'a> {
             "bar" | "barrier" => self.barrier(name),
             "shfl" | "vote" | "match" | "redux" | "activemask" => self.exchange(name),
             "and" | "or" | "xor" | "not" | "cnot" | "lop3" | "shl" | "shr" | "shf" | "prmt" | "popc" | "clz"
-            | "brev" | "bfind" | "bfe" | "bfi" | "bmsk" | "szext" => self.bitwise(name),
+            | "brev" | "bfind" | "bfe" | "bfi" | "bmsk" | "szext" | "fns" => self.bitwise(name),
+            _ if name.starts_with('v') => self.packed(name),
             _ if on_floats => self.real(name),
             _ => self.integer(name),
         }

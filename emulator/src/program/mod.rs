@@ -16,6 +16,7 @@ mod masks;
 mod matrix;
 mod memory;
 mod needs;
+mod packed;
 mod real;
 mod rows;
 mod special;

@@ -52,8 +52,42 @@ fn integers() {
 }
 
 #[test]
+fn packed_integers() {
+    // As signed bytes, from the top: 127, -128, -1, 3, and 1, 1, -2, 3.
+    let on_words = |opcode| {
+        format!("mov.b32 %r1, 0x7f80ff03; mov.b32 %r2, 0x0101fe03; mov.b32 %r3, 1000; {opcode} %r0, %r1, %r2, %r3")
+    };
+    for (opcode, expected) in [
+        ("vadd4.u32.u32.u32", 0x8081_fd06),
+        ("vadd4.u32.u32.u32.sat", 0x8081_ff06),
+        ("vadd4.s32.s32.s32.sat", 0x7f81_fd06),
+        ("vsub4.s32.s32.s32.sat", 0x7e80_0100),
+        ("vsub4.u32.s32.u32.sat", 0x7e00_0000),
+        ("vsub4.s32.s32.s32.add", 1000 + 126 - 129 + 1),
+        ("vavrg4.s32.s32.s32", 0x40c0_fe03),
+        ("vavrg4.u32.u32.u32", 0x4041_ff03),
+        ("vabsdiff4.s32.s32.s32", 0x7e81_0100),
+        ("vabsdiff4.u32.u32.u32.add", 1000 + 126 + 127 + 1),
+        ("vmin4.s32.s32.s32", 0x0180_fe03),
+        ("vmax4.u32.u32.u32", 0x7f80_ff03),
+        ("vset4.s32.s32.gt", 0x0100_0100),
+        ("vset4.u32.u32.ne.add", 1003),
+        ("vadd2.u32.u32.u32", 0x8081_fd06),
+        ("vadd2.s32.s32.s32.sat", 0x7fff_fd06),
+        ("vset2.u32.u32.ge", 0x0001_0001),
+    ] {
+        check(&[(on_words(opcode).as_str(), expected)]);
+    }
+}
+
+#[test]
 fn bits() {
     check(&[
+        ("fns.b32 %r0, 0xaaaaaaaa, 3, 1", 3),
+        ("fns.b32 %r0, 0xaaaaaaaa, 2, 2", 5),
+        ("fns.b32 %r0, 0xaaaaaaaa, 4, -2", 1),
+        ("fns.b32 %r0, 0xaaaaaaaa, 2, 0", u32::MAX),
+        ("fns.b32 %r0, 0xaaaaaaaa, 30, 2", u32::MAX),
         ("shl.b32 %r0, 1, 32", 0),
         ("shr.s32 %r0, -8, 99", u32::MAX),
         ("shr.u32 %r0, -8, 1", 0x7fff_fffc),

@@ -207,6 +207,36 @@ fn it_catches_an_allocation_during_a_capture() {
 }
 
 #[test]
+fn it_catches_a_fork_that_a_capture_does_not_join() {
+    on_cuda(|| {
+        raw::enter(0);
+        let [origin, fork, relay] = [(); 3].map(|()| raw::stream());
+        let memory = raw::allocate(&[0.0]);
+        let fill = || cu!(cuMemsetD8Async(memory, 0, 1, fork));
+        let status_of_capture = |after_the_fork: &dyn Fn()| {
+            cu!(cuStreamBeginCapture_v2(origin, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL));
+            wait(fork, origin);
+            fill();
+            after_the_fork();
+            let mut graph = null_mut();
+            status!(cuStreamEndCapture(origin, &mut graph))
+        };
+        assert_eq!(status_of_capture(&|| ()), 904);
+        assert_eq!(status_of_capture(&|| wait(origin, fork)), 0);
+        let join_too_soon = || {
+            wait(origin, fork);
+            fill();
+        };
+        assert_eq!(status_of_capture(&join_too_soon), 904);
+        let join_through_another = || {
+            wait(relay, fork);
+            wait(origin, relay);
+        };
+        assert_eq!(status_of_capture(&join_through_another), 0);
+    });
+}
+
+#[test]
 fn a_warm_call_makes_one_launch_and_nothing_else() {
     on_cuda(|| {
         let stream = raw::lent_stream();

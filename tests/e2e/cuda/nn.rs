@@ -4,7 +4,8 @@ use opdock_host::{Argument, BoundOp, CallOptions, DType, Output};
 use opdock_tests::bind;
 
 use super::placed::{DTYPES, Placed, assert_close, widened};
-use super::{assert_ran, hooks, is_emulated, noise, on_cuda, with_multiprocessors};
+use super::raw::{self, Graph};
+use super::{assert_ran, call_on, hooks, is_emulated, noise, on_cuda, with_multiprocessors};
 
 /// Rows and widths: within a warp, over several, too long for the registers, odd, and empty.
 const SHAPES: [[usize; 2]; 12] = [
@@ -159,6 +160,25 @@ fn several_crews_add_up_the_weights_gradient() {
         let (dtype, tolerance) = DTYPES[0];
         check_rms_norm(&rms_norms(), [33, 14_592], tolerance, &placed_as(dtype));
         assert_ran(&["both_by_crews", "weight_gradient"]);
+    });
+}
+
+#[test]
+fn a_graph_replays_a_crew() {
+    on_cuda(|| {
+        let shape @ [_, n, _] = [1, 60_001, 1];
+        let stream = raw::lent_stream();
+        let memory = raw::allocate(&vec![0.0; n]);
+        let op = bind("nn::softmax", []);
+        let (graph, y) = Graph::capture(&stream, || call_on(&stream, &op, &[&raw::lend(memory, &[n])]).unwrap());
+        for seed in [1, 2] {
+            let x = noise(n, seed);
+            raw::write(memory, &x.iter().map(|&value| value as f32).collect::<Vec<_>>());
+            graph.replay();
+            stream.synchronize().unwrap();
+            assert_close(&widened(&y), &by_lines(shape, &x, &x, softmax), DTYPES[0].1, format_args!("replay {seed}"));
+            assert_ran(&["softmax_crews"]);
+        }
     });
 }
 
