@@ -206,7 +206,7 @@ __device__ void attend(const T* __restrict__ q, const T* __restrict__ keys, cons
             key_row[i] = cache.key(places[i]);
             if (!has_columns) continue;
             key[i] = own_columns(key_row[i]);
-            value[i] = own_columns(cache.value(places[i]));
+            if constexpr (!Cache::IS_STAGED) value[i] = own_columns(cache.value(places[i]));
         }
 
         float scores[HEADS][BATCH];
@@ -232,6 +232,13 @@ __device__ void attend(const T* __restrict__ q, const T* __restrict__ keys, cons
             for (int head = 0; head < HEADS; ++head) {
 #pragma unroll
                 for (int i = 0; i < BATCH; ++i) scores[head][i] += __shfl_xor_sync(0xffffffff, scores[head][i], distance);
+            }
+        }
+        // Staged values are near, so they can wait for the keys' registers.
+        if constexpr (Cache::IS_STAGED) {
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                if (has_columns && cache.has(places[i])) value[i] = own_columns(cache.value(places[i]));
             }
         }
 #pragma unroll

@@ -5,6 +5,6 @@
 #define STAGED_ATTENTION(T)                                        \
     ATTEND(T, attend_many_heads, StagedCache, Packed, LANES<T>, 8) \
     ATTEND(T, attend_spread, StagedCache, Spread, 8, 4)            \
-    ATTEND(T, attend_wide, StagedCache, Spread, 16, 2)
+    ATTEND(T, attend_wide, StagedCache, Spread, 18, 2)
 
 FOR_EACH_DTYPE(STAGED_ATTENTION)

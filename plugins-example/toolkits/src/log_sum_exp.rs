@@ -4,6 +4,10 @@ use opdock_sdk::prelude::*;
 
 opdock_sdk::register!(log_sum_exp);
 
+// As in `cuda/log_sum_exp.py`.
+const SHORT_WIDTH: usize = 128;
+const SHORT_ROWS: usize = 8;
+
 fn log_sum_exp() -> CustomOp {
     CustomOp::new("log_sum_exp")
         .description("The logarithm of each row's sum of exponentials.")
@@ -29,6 +33,8 @@ fn on_cuda(cx: &CudaContext, x: CudaIn<f32>, y: CudaOut<f32>) -> Result<()> {
     let [m, n] = x.dims();
     // Triton adds two pointers to scratch memory, which this kernel does not use.
     let unused = std::ptr::null::<u8>();
-    // SAFETY: each block reads a row of `x` and writes its element of `y`.
-    unsafe { cx.launch(PTX, "log_sum_exp", Grid::new([m], [128]).shared_bytes(16), (x, y, n, unused, unused)) }
+    let blocks = if n <= SHORT_WIDTH { m.div_ceil(SHORT_ROWS) } else { m };
+    let grid = Grid::new([blocks], [128]).shared_bytes(4096);
+    // SAFETY: each block reads some of the `m` rows of `x`, and writes their elements of `y`.
+    unsafe { cx.launch(PTX, "log_sum_exp", grid, (x, y, m, n, unused, unused)) }
 }

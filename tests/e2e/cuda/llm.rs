@@ -302,7 +302,9 @@ impl Attention {
 fn paged_attention_of_each_group_and_width() {
     on_cuda(|| {
         for case in Case::all() {
-            for (query_heads, kv_heads, d) in [(6, 2, 64), (2, 2, 80), (5, 1, 8), (1, 1, 1), (3, 1, 264), (2, 1, 520)] {
+            for (query_heads, kv_heads, d) in
+                [(6, 2, 64), (2, 2, 80), (5, 1, 8), (1, 1, 1), (3, 1, 264), (3, 1, 576), (2, 1, 584)]
+            {
                 let attention = Attention { query_heads, kv_heads, d, block: 7, pages: 6 };
                 let lengths = if d > 100 { &[9][..] } else { &[42, 0, 1, 15] };
                 attention.check(case, &attention.tables(lengths), lengths);
@@ -334,7 +336,7 @@ fn paged_attention_cuts_a_few_long_sequences_into_parts() {
             (Attention { query_heads: 2, kv_heads: 1, d: 16, block: 16, pages: 64 }, [1001, 2, 0]);
         Case::all().for_each(|case| attention.check(case, &attention.tables(&lengths), &lengths));
         // Each tile of a wide head has its own maximum and total.
-        let wide = Attention { d: 520, pages: 32, ..attention };
+        let wide = Attention { d: 584, pages: 32, ..attention };
         Case::all().take(1).for_each(|case| wide.check(case, &wide.tables(&[70]), &[70]));
     });
 }

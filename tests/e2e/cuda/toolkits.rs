@@ -7,7 +7,7 @@ use super::placed::assert_close;
 use super::{noise, on_cuda, on_gpu, probe, values};
 
 fn check_rows(op: &str, reference: fn(&[f64]) -> f64) {
-    for [m, n] in [[3, 1], [5, 77], [2, 1500]] {
+    for [m, n] in [[3, 1], [70, 3], [5, 77], [33, 96], [3, 97], [9, 128], [9, 129], [2, 1500]] {
         let x = noise(m * n, 1);
         let narrow: Vec<_> = x.iter().map(|&value| value as f32).collect();
         let y: Vec<_> =

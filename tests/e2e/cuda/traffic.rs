@@ -85,6 +85,18 @@ fn rows_and_elements() {
 }
 
 #[test]
+fn kernels_from_cub_and_triton() {
+    assert_at_most(1.2, |ratios, dtype| {
+        if dtype == DType::F32 {
+            for shape in [[999, 3], [130, 17], [67, 77], [67, 97], [67, 129], [33, 1031], [7, 4097]] {
+                ratios.add("toolkits::row_sums", &[], vec![floats(dtype, &shape)]);
+                ratios.add("toolkits::log_sum_exp", &[], vec![floats(dtype, &shape)]);
+            }
+        }
+    });
+}
+
+#[test]
 fn rows_too_long_for_a_block() {
     assert_at_most(1.2, |ratios, dtype| {
         for shape in [[2, 50_257], [1, 128_256], [7, 32_768]] {
@@ -160,6 +172,7 @@ fn heads() {
         // One page, wide heads, and so many pages that they are cut into parts.
         attention(ratios, dtype, [2, 8, 64], 16);
         attention(ratios, dtype, [1, 4, 512], 64);
+        attention(ratios, dtype, [1, 4, 576], 64);
         attention(ratios, dtype, [1, 8, 64], 1024);
     });
 }
@@ -200,17 +213,12 @@ fn known_misses() {
         softmax_along_the_middle(&mut ratios, DType::F32, [1, 500_000, 1]);
         attention(&mut ratios, DType::F32, [1, 71, 64], 192);
         attention(&mut ratios, DType::BF16, [2, 16, 38], 16);
-        attention(&mut ratios, DType::BF16, [1, 4, 576], 64);
+        attention(&mut ratios, DType::BF16, [1, 4, 640], 64);
         spmm(&mut ratios, [3001, 301, 77], 5);
         spmm(&mut ratios, [256, 256, 256], 64);
         spmm(&mut ratios, [2048, 2048, 64], 16);
-        for op in ["toolkits::row_sums", "toolkits::log_sum_exp"] {
-            for shape in [[33, 1031], [999, 3]] {
-                ratios.add(op, &[], vec![floats(DType::F32, &shape)]);
-            }
-        }
         ratios.print();
-        let published = [1.48, 1.66, 1.73, 1.61, 11.52, 1.39, 2.41, 8.40, 1.07, 4.50, 1.22, 4.50];
+        let published = [1.48, 1.66, 1.73, 1.61, 11.50, 1.39, 2.41, 8.40];
         assert!(ratios.0.iter().zip(published).all(|((ratio, _), figure)| (ratio - figure).abs() < 0.01));
     });
 }

@@ -101,7 +101,8 @@ impl Variant {
             ..=8 if suits_packs => ("attend_eight_heads", lanes, 8, false),
             _ if suits_packs => ("attend_many_heads", lanes, 8, true),
             _ if problem.d <= WARP * 8 => ("attend_spread", 8, 4, true),
-            _ if problem.d <= WARP * 16 => ("attend_wide", 16, 2, true),
+            // The 576 columns of latent attention fit.
+            _ if problem.d <= WARP * 18 => ("attend_wide", 18, 2, true),
             _ if is_aligned => ("attend_one_head", lanes, 1, false),
             _ => ("attend_unaligned", 1, 1, false),
         };
