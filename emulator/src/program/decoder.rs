@@ -248,8 +248,9 @@ impl<'d, 'a> Decoder<'d, 'a> {
             Operand::Name(name, offset) => {
                 let special = Special::named(name).filter(|_| *offset == 0);
                 let place = self.place(name)?.filter(|place| !place.is_local());
-                let is_integer = |ty: Type| ty.format().is_none() && ty != Type::B128;
-                let widens_special = self.name == "cvt" && special.is_some() && self.result.is_some_and(is_integer);
+                let is_integer = |ty: Type| ty.format().is_none() && ty != Type::B128 && ty != Type::PREDICATE;
+                let is_plain_cvt = self.name == "cvt" && self.statement.operands.len() == 2;
+                let widens_special = is_plain_cvt && special.is_some() && self.result.is_some_and(is_integer);
                 let fits = special.is_none() || ty.bits <= 32;
                 let may_be_named = is_integer(ty) && fits && (self.name == "mov" || widens_special);
                 match (special, place) {
