@@ -3,6 +3,7 @@
 import re
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -93,6 +94,18 @@ def test_real_inputs_params_and_a_tolerance(nn):
     assert seen[0][0] == (11, 13) and {eps for _, eps in seen} == {0.25}
     with pytest.raises(AssertionError, match="the reference disagrees"):
         opdock.testing.check(nn.rms_norm, nearly, **given)
+
+
+@pytest.mark.parametrize("x", [torch.full((2, 5), 3, dtype=torch.bfloat16), np.full((2, 5), 3, ml_dtypes.bfloat16)])
+def test_real_inputs_of_bf16(nn, x):
+    seen = []
+
+    def watching(x, weight, *, eps):
+        seen.append(x.tolist())
+        return rms_norm(x, weight, eps=eps)
+
+    opdock.testing.check(nn.rms_norm, watching, inputs={"x": x}, time_limit=1e-9)
+    assert seen[0] == [[3] * 5] * 2
 
 
 def test_a_reference_that_fails_or_covers_nothing(nn):

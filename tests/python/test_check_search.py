@@ -60,6 +60,15 @@ def test_a_failure_is_shrunk_and_passes_once_it_is_mended(opdock, libraries, fau
     assert check(opdock, libraries["first"], op, "--case", finding["recipe"])["status"] == "passed"
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_sum_in_a_16_bit_float_is_found(opdock, libraries, declared, seed):
+    planted = {"PLANTED": "segments_sum_in_bf16"}
+    in_bf16 = check(opdock, libraries["first"], "segments", "--seed", seed, status=1, env=planted)
+    in_f16 = check(opdock, declared, "sums_in_f16", "--seed", seed, status=1)
+    assert [finding["kind"] for finding in in_bf16["findings"] + in_f16["findings"]] == ["dtype", "dtype"]
+    assert check(opdock, declared, "sums", "--seed", seed)["status"] == "passed"
+
+
 def test_a_choosy_op_is_reached_with_no_help(opdock, libraries):
     reached = check(opdock, libraries["first"], "attention")["reached"]
     # With a `d` of 0 the output is empty, so the host does not ask the kernel.
@@ -101,6 +110,11 @@ def test_strict_fails_for_an_op_that_never_ran(opdock, declared):
     opdock("check", declared, "needs_mode_a", "--strict")
 
 
+def test_strict_fails_for_a_trimmed_op(opdock, declared):
+    assert "trimmed   left_out" in opdock("check", declared, "left_out", "sums").stdout
+    assert "1 passed, 1 untested" in opdock("check", declared, "left_out", "sums", "--strict", status=1).stdout
+
+
 def test_empty_tensors_alone_are_no_pass(opdock, declared):
     report = check(opdock, declared, "only_empty", status=1)
     assert report["status"] == "untested" and "x has elements" in report["gaps"][0]
@@ -124,6 +138,13 @@ def test_real_inputs_are_run_and_varied(opdock, declared):
     for files in [["-i", "key=key.npy"], ["-i", "key=key.npy", "-i", "x=x.npy"]]:
         sizes = check(opdock, declared, "locked", *files, "-p", "word=sesame")["reached"]["sizes"]["n"]["ran"]
         assert len(sizes) > 10 and (777 in sizes) == ("x=x.npy" in files)
+
+
+def test_a_file_of_f32_stands_for_bf16(opdock, declared):
+    np.save("x.npy", np.ones(777, np.float32))
+    assert check(opdock, declared, "only_bf16", "-i", "x=x.npy")["reached"]["dtypes"]["ran"] == ["bf16"]
+    np.save("x.npy", np.ones(777, np.float64))
+    assert "no kernel for x: f64" in opdock("check", declared, "only_bf16", "-i", "x=x.npy", status=1).stderr
 
 
 def test_a_fault_in_real_inputs_is_repeated_with_them(opdock, libraries):
@@ -150,6 +171,8 @@ def test_wrong_help(opdock, declared):
     refusal("locked", "--case", "{", status=2)
     other = '{"version":1,"kernel":0,"shapes":[[[2]]],"fills":["signed"],"seed":0}'
     assert "not one of `locked`" in refusal("locked", "--case", other)
+    from_file = other.replace('"signed"', '"file"')
+    assert "needs the `-i` for `x`" in refusal("stale_example", "--case", from_file)
     assert "version 2" in refusal("locked", "--case", other.replace(":1,", ":2,"), status=2)
 
 

@@ -41,13 +41,6 @@ pub fn elements(shape: &[usize]) -> usize {
 }
 
 impl Recipe {
-    /// Fails for one that was written for another op.
-    pub fn require_fit(&self, op: &OpSchema) -> Result<()> {
-        let is_whole = self.shapes.len() == op.inputs.len() && self.fills.len() == op.inputs.len();
-        ensure!(is_whole && self.kernel < op.kernels.len(), "the case is not one of `{}` as it is now", op.name);
-        Ok(())
-    }
-
     pub fn specs(&self, op: &OpSchema) -> Vec<Argument<TensorSpec>> {
         let kernel = &op.kernels[self.kernel];
         let specs = op.inputs.iter().zip(&kernel.inputs).zip(&self.shapes).map(|((input, key), shapes)| {

@@ -45,6 +45,9 @@ pub fn measure(call: &Call, results: &Tensors, progress: &Progress) -> Outcome<V
     for round in 0..NUDGES {
         run(round, &|dtype, _| nudge(dtype))?.into_iter().enumerate().for_each(|(place, got)| record(place, got));
     }
+    if !flatten(&call.inputs).any(|tensor| swings(tensor.dtype())) {
+        return Ok(moves);
+    }
     // A nudge is too small to make a long sum round differently. A larger step does, and the sum of one to each side
     // moves a smooth result no further than a nudge would.
     for round in NUDGES..NUDGES + SWINGS {
@@ -69,8 +72,16 @@ fn nudge(dtype: DType) -> f64 {
     numbers::epsilon(dtype).max(tolerance(dtype) / 8.0)
 }
 
-/// A larger one. It stays small beside the differences between the numbers, on which a result may depend steeply.
+/// A long sum that is kept in a 16-bit float is a fault. To measure how it rounds would excuse it.
+fn swings(dtype: DType) -> bool {
+    is_smooth(dtype) && dtype.size() > 2
+}
+
+/// A larger change. It stays small beside the differences between the numbers, on which a result may depend steeply.
 fn swing(dtype: DType, values: &[f64]) -> f64 {
+    if !swings(dtype) {
+        return 0.0;
+    }
     let mean = values.iter().sum::<f64>() / values.len() as f64;
     let deviation = numbers::typical(&Vec::from_iter(values.iter().map(|value| value - mean)));
     let share = if deviation > 0.0 { (4.0 * deviation / numbers::typical(values)).min(1.0) } else { 1.0 };

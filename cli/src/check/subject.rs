@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use opdock_cli::files::Reader;
-use opdock_host::{Argument, Layout, Op, Tensor, manifest::OpSchema};
+use opdock_host::{
+    Argument, DType, Layout, Op, Tensor,
+    manifest::{KernelArg, KernelSchema, OpSchema},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -81,6 +84,22 @@ impl Subject {
         has_tensors(&self.files[input])
     }
 
+    /// Fails for a recipe that was written for another op, or for other files.
+    pub fn require_fit(&self, recipe: &Recipe) -> Result<()> {
+        let op = self.schema();
+        let is_whole = recipe.shapes.len() == op.inputs.len() && recipe.fills.len() == op.inputs.len();
+        ensure!(is_whole && recipe.kernel < op.kernels.len(), "the case is not one of `{}` as it is now", op.name);
+        for (at, input) in op.inputs.iter().enumerate() {
+            let reads_file = recipe.fills[at] == Fill::File && !recipe.shapes[at].is_empty();
+            ensure!(
+                !reads_file || self.has_file(at),
+                "the case needs the `-i` for `{}` that it was found with",
+                input.name
+            );
+        }
+        Ok(())
+    }
+
     pub fn call(&self, recipe: &Recipe) -> Result<Call> {
         Ok(Call {
             op: self.source.clone(),
@@ -113,8 +132,7 @@ impl Subject {
             }
             Fill::File => {
                 let files = self.files[at].as_slice();
-                let file =
-                    files.get(item).or(files.last()).context("the case needs the `-i` that it was found with")?;
+                let file = files.get(item).or(files.last()).context("the input has no file")?;
                 if (file.shape(), file.dtype(), file.layout()) == (tensor_shape, key.dtype, key.layout()) {
                     return Ok(file.clone());
                 }
@@ -136,8 +154,19 @@ fn read_files(op: &Op, flags: &[Named]) -> Result<Tensors> {
     let files = arguments::read_inputs(op, &arguments::some_input_files(op, flags)?, &mut Reader::default())?;
     let named = op.schema().inputs.iter().zip(&files).flat_map(|(input, tensors)| preview::labelled(input, tensors));
     let types: Vec<_> = named.map(|(name, tensor)| format!("{name}: {}", preview::summary(tensor))).collect();
-    ensure!(flags.is_empty() || !op.kernels_taking(&files).is_empty(), "{op} has no kernel for {}", types.join("; "));
+    let takes_files = |kernel: &KernelSchema| {
+        let mut pairs = kernel.inputs.iter().zip(&files);
+        pairs.all(|(key, tensors)| tensors.as_slice().iter().all(|tensor| can_stand_for(tensor, key)))
+    };
+    let has_kernel = op.schema().kernels.iter().any(takes_files);
+    ensure!(flags.is_empty() || has_kernel, "{op} has no kernel for {}", types.join("; "));
     Ok(files)
+}
+
+/// NumPy's files lack some float dtypes, so f32 stands for those too.
+fn can_stand_for(tensor: &Tensor, key: &KernelArg) -> bool {
+    let is_lacking = matches!(key.dtype, DType::BF16 | DType::F8E4M3 | DType::F8E5M2 | DType::F8E8M0);
+    tensor.layout() == key.layout() && (tensor.dtype() == key.dtype || tensor.dtype() == DType::F32 && is_lacking)
 }
 
 /// The op at the start of the chain of backward ops that leads to `op`.

@@ -54,7 +54,7 @@ impl Supervisor<'_> {
                     subject.op
                 );
             }
-            Some(Choice::Recipe(recipe)) => recipe.require_fit(subject.schema())?,
+            Some(Choice::Recipe(recipe)) => subject.require_fit(recipe)?,
             None => {}
         }
         let bar_start = self.bar.position();

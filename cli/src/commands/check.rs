@@ -114,8 +114,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let count = |status| reports.iter().filter(|report| report.status() == status).count();
     let [passed, failed, untested] = [Status::Passed, Status::Failed, Status::Untested].map(count);
     let is_emulated = cuda::driver().is_ok() && cuda::is_emulated();
-    // Ops that need a newer opdock were not run either.
-    let untested = untested + if args.strict && args.ops.is_empty() { plugin.manifest().skipped_ops.len() } else { 0 };
+    // Trimmed ops, and those that need a newer opdock, were not run either.
+    let skipped = if args.ops.is_empty() { plugin.manifest().skipped_ops.len() } else { 0 };
+    let untested = untested + if args.strict { count(Status::Trimmed) + skipped } else { 0 };
     if args.json {
         let report = json!({
             "report_version": REPORT_VERSION,

@@ -150,9 +150,10 @@ def _encode(theirs: list[Any], ours: list[Description]) -> list[tuple[list[int],
 
 
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
-    """A dense array. Floats of torch that NumPy lacks become f32."""
+    """A dense array. Floats that NumPy lacks, of torch or ml_dtypes, become f32."""
     if is_torch(value):
         value = value.detach().cpu().to_dense().resolve_conj()
         lacks_dtype = value.is_floating_point() and not hasattr(np, str(value.dtype).removeprefix("torch."))
         value = (value.float() if lacks_dtype else value).numpy()
-    return np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+    array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array

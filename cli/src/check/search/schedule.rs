@@ -17,8 +17,10 @@ const LARGE_TOGETHER: [&[usize]; 3] = [&[33, 35, 37], &[67, 70, 75], &[130, 261]
 const LARGE_WIDTHS: [usize; 2] = [520, 4099];
 /// An index into an axis this long does not fit in 16 bits.
 pub const LONG_AXIS: usize = 66_001;
-/// A sum of this many positive numbers stops growing in a 16-bit float.
+/// A sum of this many numbers below 1 stops growing in bf16, at 256.
 const LONG_SUM: usize = 4103;
+/// The same in f16, at 2,048.
+const LONGER_SUM: usize = 16_411;
 /// A scale with this many elements gets only one case.
 const HUGE: usize = 70_000;
 /// A call on a CUDA device takes longer, and far longer on the emulator. So it gets one of this many varied cases.
@@ -55,7 +57,7 @@ impl Aim {
     }
 
     pub fn is_long_sum(self) -> bool {
-        matches!(self, Self::Widths { widths: [LONG_SUM], .. })
+        matches!(self, Self::Widths { widths: [LONG_SUM | LONGER_SUM], .. })
     }
 
     /// Whether it is large enough to be slow, or to be shared among threads.
@@ -123,12 +125,18 @@ fn on_kernels(subject: &Subject, kernels: &[usize], is_cpu: bool) -> Vec<Case> {
         }
     }
     let has_input = |dtype| kernels.iter().find(|&&at| op.kernels[at].inputs.iter().any(|key| key.dtype == dtype));
+    let along_each_size = |kernel: usize, widths: &'static [usize]| {
+        (0..sizes).map(move |first| Case { number: 0, kernel, aim: Aim::Widths { first, widths }, turn: first })
+    };
     if let Some(&kernel) = has_input(DType::BF16).or_else(|| has_input(DType::F16)) {
-        let aims = (0..sizes).map(|first| Aim::Widths { first, widths: &[LONG_SUM] });
-        cases.extend(aims.zip(0..).map(|(aim, turn)| Case { number: 0, kernel, aim, turn }));
+        cases.extend(along_each_size(kernel, &[LONG_SUM]));
     }
     // No large case is over four times as long as the one before, so a quadratic op shows itself slow before it looks hung.
     cases.sort_by_key(|case| if case.aim.is_large() { case.aim.longest() } else { 0 });
+    // These come last, since one that is slow would keep the long axes from their turn.
+    if let Some(&kernel) = has_input(DType::F16) {
+        cases.extend(along_each_size(kernel, &[LONGER_SUM]));
+    }
     cases
 }
 
