@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llamas import LoadError
+
 GROUP = 32
 """The weights that share a scale."""
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's nibbles, and its scale. The weight furthest from zero becomes -8, so all 16 steps are used."""
+    if (width := weight.shape[1]) % GROUP:
+        raise LoadError(f"four bits need a multiple of {GROUP} weights in each row, and the model has rows of {width}")
     groups = weight.unflatten(1, (-1, GROUP))
     furthest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     # Files of 4-bit models keep their scales in 16 bits.

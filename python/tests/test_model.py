@@ -33,8 +33,8 @@ def example(monkeypatch, capsys):
 
 
 @pytest.fixture
-def small_llama(tmp_path):
-    """A folder with a Llama of two layers, and its tokenizer."""
+def small_llama(request, tmp_path):
+    """A folder with a Llama of two layers, and its tokenizer. A test may choose the width of its MLP."""
     words = ["unknown", "why", "the", "sky", "is", "blue", *(f"word{number}" for number in range(90))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -44,7 +44,7 @@ def small_llama(tmp_path):
     config = transformers.LlamaConfig(
         vocab_size=len(words),
         hidden_size=32,
-        intermediate_size=64,
+        intermediate_size=getattr(request, "param", 48),
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -82,6 +82,12 @@ def test_the_paged_llama_gives_the_stock_tokens(example):
     assert len({token for line in decoded for token in json.loads(line)}) > 12
 
 
+def test_four_bits_need_rows_of_whole_groups(example, small_llama):
+    with pytest.raises(SystemExit, match="multiple of 32 weights in each row, and the model has rows of 48"):
+        example("paged_llama.py", library("llm"), "--model", small_llama, "--int4")
+
+
+@pytest.mark.parametrize("small_llama", [64], indirect=True)
 def test_the_paged_llama_in_four_bits(example, small_llama):
     printed = example("paged_llama.py", library("llm"), "--model", small_llama, "--tokens", 20, "--int4")
     assert "all 20 tokens of all 3 prompts are the same" in printed.out

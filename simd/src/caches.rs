@@ -1,6 +1,5 @@
 //! What the CPU says of its caches.
 
-use std::fs;
 use std::sync::LazyLock;
 
 /// The bytes in each level of the CPU's data caches, for choosing between strategies.
@@ -52,20 +51,36 @@ impl Caches {
 
 /// Zero stands for a level that is missing, or not told.
 ///
-/// It asks Linux, since for AMD's CPUs the C library adds up last levels that no one core can use.
+/// The C library would not do: for AMD's CPUs it adds up last levels that no one core can use.
+#[cfg(target_arch = "x86_64")]
 fn reported() -> [usize; 3] {
-    let cache = |index: usize| {
-        let read =
-            |name: &str| fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}")).ok();
-        read("type").filter(|kind| kind.trim() != "Instruction")?;
-        let level = read("level")?.trim().parse::<usize>().ok()?;
-        Some((level, read("size")?.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10))
-    };
+    const NO_MORE: usize = 0;
+    const FOR_INSTRUCTIONS: usize = 2;
+
+    #[allow(unused_unsafe, reason = "our lowest Rust needs it")]
+    // SAFETY: every x86-64 CPU has this instruction.
+    let cpuid = |leaf, index| unsafe { std::arch::x86_64::__cpuid_count(leaf, index) };
+    let field = |word: u32, first: u32, bits: u32| (word >> first) as usize & ((1 << bits) - 1);
     let mut sizes = [0; 3];
-    for (level, size) in (0..4).filter_map(cache) {
-        sizes[level.clamp(1, 3) - 1] = size;
+    // Intel and AMD describe a cache alike, each under a leaf of its own. The first leaf of a range tells where that ends.
+    for leaf in [4, 0x8000_001d].into_iter().filter(|leaf| *leaf <= cpuid(leaf & 0x8000_0000, 0).eax) {
+        let caches = (0..8).map(|index| cpuid(leaf, index)).take_while(|cache| field(cache.eax, 0, 5) != NO_MORE);
+        for cache in caches.filter(|cache| field(cache.eax, 0, 5) != FOR_INSTRUCTIONS) {
+            // The bytes in a line, the partitions, the ways and the sets, each less one.
+            let factors =
+                [field(cache.ebx, 0, 12), field(cache.ebx, 12, 10), field(cache.ebx, 22, 10), cache.ecx as usize];
+            if let level @ 1..=3 = field(cache.eax, 5, 3) {
+                sizes[level - 1] = factors.iter().fold(1, |size, factor| (factor + 1).saturating_mul(size));
+            }
+        }
     }
     sizes
+}
+
+/// Only the operating system can ask other CPUs.
+#[cfg(not(target_arch = "x86_64"))]
+fn reported() -> [usize; 3] {
+    [0; 3]
 }
 
 #[cfg(test)]

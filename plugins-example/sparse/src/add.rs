@@ -8,12 +8,11 @@ use crate::merge::merge;
 
 opdock_sdk::register!(add);
 
-/// `kernels!` for a function of two sparse operands and their sum, with every dtype and pair of index types.
+/// `kernels!` for a function of two sparse operands and their sum, with one dtype and every pair of index types.
 macro_rules! add_kernels {
-    ($function:ident) => {
+    ($function:ident, $float:ty) => {
         kernels!($function:
-            (f32, i32, i32, i32), (f32, i32, i64, i64), (f32, i64, i32, i64), (f32, i64, i64, i64),
-            (f64, i32, i32, i32), (f64, i32, i64, i64), (f64, i64, i32, i64), (f64, i64, i64, i64),
+            ($float, i32, i32, i32), ($float, i32, i64, i64), ($float, i64, i32, i64), ($float, i64, i64, i64),
         )
     };
 }
@@ -25,8 +24,10 @@ fn add() -> CustomOp {
         .input(Arg::new("b").dtype_of("a").shape("[m, n]"))
         .output(Arg::new("c").dtype_of("a").shape("[m, n]"))
         .infer_format(common_format)
-        .compute(Cpu, add_kernels!(add_csr))
-        .compute(Cpu, add_kernels!(add_coo))
+        .compute(Cpu, add_kernels!(add_csr, f32))
+        .compute(Cpu, add_kernels!(add_coo, f32))
+        .compute(Cpu, add_kernels!(add_csr, f64))
+        .compute(Cpu, add_kernels!(add_coo, f64))
         .compute(Cpu, kernels!(add_dense: f32, f64))
 }
 

@@ -39,8 +39,10 @@ fn to_coo() -> CustomOp {
 fn to_dense() -> CustomOp {
     conversion("to_dense", "Converts a matrix to dense, with repeated entries summed.")
         .output(result(Format::Dense))
-        .compute(Cpu, kernels!(csr_to_dense: (f32, i32), (f32, i64), (f64, i32), (f64, i64)))
-        .compute(Cpu, kernels!(coo_to_dense: (f32, i32), (f32, i64), (f64, i32), (f64, i64)))
+        .compute(Cpu, kernels!(csr_to_dense: (f32, i32), (f32, i64)))
+        .compute(Cpu, kernels!(coo_to_dense: (f32, i32), (f32, i64)))
+        .compute(Cpu, kernels!(csr_to_dense: (f64, i32), (f64, i64)))
+        .compute(Cpu, kernels!(coo_to_dense: (f64, i32), (f64, i64)))
         .compute(Cpu, kernels!(copy: f32, f64))
 }
 
