@@ -120,6 +120,7 @@ def delay(call: Callable[[], object], timeout: float) -> float:
 
 
 def longest_delay(call: Callable[[], object]) -> float:
+    call()  # A first call may take many times as long, which would put every deadline after the end.
     start = time.perf_counter()
     call()
     steps = quick_or(2, 12)

@@ -44,7 +44,9 @@ fn concat_cpu<T: Element>(cx: &CpuContext, xs: &[In<T, Strided>], y: Out<T>, p: 
     let [_, size, inner] = y.around(axis);
     // Each row of `y` has one piece of each input.
     let row = (size * inner).max(1);
-    cx.parallel_chunks(2 * GRAIN, y, |chunk, y| {
+    // An element of a transposed input may cost a cache miss.
+    let cost = if xs.iter().all(|x| x.as_contiguous().is_some()) { 1 } else { 8 };
+    cx.parallel_chunks(2 * grain(cost), y, |chunk, y| {
         let (skipped, mut start) = (chunk.start % row, 0);
         let (first_row, later_rows) = y.split_at_mut(y.len().min(row - skipped));
         for x in xs.iter().filter(|x| !x.is_empty()) {
