@@ -148,7 +148,7 @@ typedef struct OpdockValue {
 typedef struct OpdockHost OpdockHost;
 
 #define OPDOCK_CALL_RECORD_REGIONS 1 /* the host wants enter_region called */
-#define OPDOCK_CALL_CAN_ASK_TO_STOP 2 /* the host answers opdock_should_stop */
+#define OPDOCK_CALL_CAN_CHECK_CANCELLED 2 /* the host answers opdock_check_cancelled */
 #define OPDOCK_CALL_TAKES_EXTENDED_LAUNCHES 4 /* the host reads all of an OpdockExtendedLaunch */
 
 /* inputs and outputs follow the manifest's order. A plain argument takes one place, which is null if the argument is
@@ -238,7 +238,7 @@ typedef struct OpdockLaunch {
 /* The numbers are CUlaunchAttributeID's. A host refuses one that it does not know. */
 #define OPDOCK_LAUNCH_COOPERATIVE 2
 #define OPDOCK_LAUNCH_CLUSTER 4 /* the blocks of a cluster along each axis */
-#define OPDOCK_LAUNCH_PROGRAMMATIC_SERIALIZATION 6
+#define OPDOCK_LAUNCH_PROGRAMMATIC_DEPENDENT 6
 #define OPDOCK_LAUNCH_PRIORITY 8 /* the bits of an int32_t */
 
 typedef struct OpdockLaunchAttribute {
@@ -251,7 +251,7 @@ typedef struct OpdockCubin {
     size_t image_length;
 } OpdockCubin;
 
-/* Give it to opdock_launch_extended. */
+/* Give it to opdock_launch_extended. A later version adds fields at the end of this struct, and none to OpdockLaunch. */
 typedef struct OpdockExtendedLaunch {
     OpdockLaunch launch; /* its struct_size is that of the whole */
     /* Made from the launch's PTX, and the same at each launch of it. The host takes the first that the device can run. */
@@ -325,11 +325,11 @@ typedef struct OpdockOp {
     OpdockStatus (*drop_state)(const void *data, const OpdockHost *host, void *state);
 } OpdockOp;
 
-/* Whether the caller has given up on the call. If so, it stays so, and the kernel should soon return OPDOCK_ERROR_HOST.
+/* Fails once the call is cancelled or past its deadline, and from then on. The kernel should soon return that status.
  * Any of the call's threads may ask. A host never stops a kernel in its own process, nor leaves out a task. */
-static inline int opdock_should_stop(const OpdockCall *call) {
+static inline OpdockStatus opdock_check_cancelled(const OpdockCall *call) {
     const OpdockTask none = {NULL, NULL};
-    return (call->flags & OPDOCK_CALL_CAN_ASK_TO_STOP) && call->host->parallel_for(call, 0, none) != OPDOCK_OK;
+    return call->flags & OPDOCK_CALL_CAN_CHECK_CANCELLED ? call->host->parallel_for(call, 0, none) : OPDOCK_OK;
 }
 
 /* An older host would ignore the cubins, which is harmless, and the attributes, which is not. So there they are an error. */

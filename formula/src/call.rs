@@ -25,7 +25,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     pub fn new<D: Addresses>(arguments: Arguments<'a, D>) -> Result<Self> {
         let dtype = arguments.dtype();
-        let (inputs, _) = arguments.counts();
+        let inputs = arguments.input_count();
         let tensors = match dtype {
             DType::F32 => tensors::<f32, D>(arguments),
             DType::F64 => tensors::<f64, D>(arguments),
@@ -41,7 +41,8 @@ impl<'a> Call<'a> {
 }
 
 fn tensors<'a, T: Element, D: Addresses>(mut arguments: Arguments<'a, D>) -> Result<Vec<Option<Tensor<'a>>>> {
-    let (inputs, outputs) = arguments.counts();
+    let inputs = arguments.input_count();
+    let outputs = arguments.output_count();
     let mut tensors = Vec::with_capacity(inputs + outputs);
     for position in 0..inputs {
         tensors.push(arguments.input::<T, Strided>(position)?.map(|input| Tensor {

@@ -13,7 +13,7 @@ from . import _native
 from ._arrays import Quantized
 from ._cancellation import Cancellation
 from ._errors import Error
-from ._infer import Spec
+from ._infer import TensorSpec
 from ._native import Tensor
 from ._plugin import Op, Plugin, inspect, load, load_bytes
 from ._registration import Registration
@@ -26,8 +26,8 @@ __all__ = [
     "Plugin",
     "Quantized",
     "Registration",
-    "Spec",
     "Tensor",
+    "TensorSpec",
     "get_num_threads",
     "inspect",
     "load",

@@ -32,10 +32,9 @@ class Cancellation:
         """Cancels it for good, from any thread. This does not wait for any call."""
         self._native.cancel()
 
-    @property
-    def stopped(self) -> bool:
-        """Whether it was cancelled or has timed out."""
-        return self._native.has_stopped()
+    def check(self) -> None:
+        """Raises the error that a call would get from it now, if it was cancelled or has timed out."""
+        self._native.check()
 
     def __enter__(self) -> "Cancellation":
         outer = SCOPES.get()

@@ -3,7 +3,8 @@
 import json
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from ._errors import Error, make_error
 from ._params import dtype_name
@@ -23,8 +24,11 @@ class _Op(Protocol):
     ) -> list[Any]: ...
 
 
-class Spec(NamedTuple):
+@dataclass(frozen=True)
+class TensorSpec:
     """The shape and dtype of a dense tensor, as `Op.infer` takes and gives them."""
+
+    __module__ = "opdock"
 
     shape: tuple[Any, ...]
     """In an output, a size that depends on the data is None."""
@@ -50,7 +54,7 @@ class Algebra:
 
 
 def infer(op: _Op, inputs: Sequence[Any], params: str, wanted: Sequence[bool], algebra: Algebra) -> list[Any]:
-    """A `Spec`, a list of them or None, for each output. `params` is as `Op._arrange` gives it."""
+    """A `TensorSpec`, a list of them or None, for each output. `params` is as `Op._arrange` gives it."""
     values = decode_params(params)
     named = {param.keyword: values[param.name] for param in op._schema.params if param.name in values}
 
@@ -76,7 +80,7 @@ def decode_params(params: str) -> dict[str, Any]:
 def _describe(op: _Op, argument: Argument, value: Any, device: str) -> Any:
     if value is None:
         return None
-    if isinstance(value, list | tuple) and not isinstance(value, Spec):
+    if isinstance(value, list | tuple):
         return [_describe(op, argument, item, device) for item in value]
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         reason = f"expected something with a shape and a dtype, got {type(value).__name__}"
@@ -89,4 +93,4 @@ def _describe(op: _Op, argument: Argument, value: Any, device: str) -> Any:
 def _spec(description: Any) -> Any:
     if isinstance(description, list):
         return [_spec(item) for item in description]
-    return None if description is None else Spec(tuple(description[0]), description[1])
+    return None if description is None else TensorSpec(tuple(description[0]), description[1])

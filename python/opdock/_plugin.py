@@ -90,9 +90,10 @@ class Op(_native.Op):
         return self._build.plugin()
 
     def infer(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What this call would return, with a `Spec` for each tensor. It checks the arguments, and reads no data.
+        """What this call would return, with a `TensorSpec` for each tensor. It checks the arguments, and reads no data.
 
-        An input is anything with a `shape` and a `dtype`, such as an array or a `Spec`, and stands for a dense tensor.
+        An input is anything with a `shape` and a `dtype`, such as an array or a `TensorSpec`. It stands for a dense
+        tensor.
         """
         inputs, params = self._arrange(*args, **kwargs)
         outputs = infer(self, inputs, params, self._schema.visible, Algebra())

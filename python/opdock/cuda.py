@@ -5,14 +5,15 @@ y = nn.softmax(opdock.cuda.to_device(x))
 np.from_dlpack(y, device="cpu")
 """
 
-import typing as _typing
+import dataclasses as _dataclasses
 
 from . import _native
 
 __all__ = ["Traffic", "emulate", "is_emulated", "take_traffic", "to_device"]
 
 
-class Traffic(_typing.NamedTuple):
+@_dataclasses.dataclass(frozen=True)
+class Traffic:
     """What one emulated launch asked of memory. A sector is 32 aligned bytes.
 
     `sectors_read` and `sectors_written` count each warp's requests, with no cache.

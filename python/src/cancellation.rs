@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
+use crate::error::raise;
 use crate::package::python_module;
 
 /// How many [`Scope`]s exist. While there is none, a call need not look for its own.
@@ -25,8 +26,8 @@ impl Cancellation {
         self.0.cancel();
     }
 
-    fn has_stopped(&self) -> bool {
-        self.0.check().is_err()
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.check().map_err(|error| raise(py, &error))
     }
 
     /// The scope of a `with` statement, inside the `outer` one.

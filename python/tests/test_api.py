@@ -17,7 +17,7 @@ from conftest import ROOT
 from opdock._errors import make_error
 
 NAMES = {
-    opdock: "Cancellation Error Op Plugin Quantized Registration Spec Tensor get_num_threads inspect load "
+    opdock: "Cancellation Error Op Plugin Quantized Registration Tensor TensorSpec get_num_threads inspect load "
     "load_bytes set_num_threads",
     opdock.cuda: "Traffic emulate is_emulated take_traffic to_device",
     opdock.jax: "TARGET Functions functions",

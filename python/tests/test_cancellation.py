@@ -33,7 +33,9 @@ def test_a_timeout_and_another_thread_each_stop_a_running_call(path, isolate):
     threading.Timer(0.05, cancellation.cancel).start()
     with pytest.raises(opdock.Error) as caught, cancellation:
         slow.add_one(LONG, pause=PAUSE)
-    assert (caught.value.kind, cancellation.stopped) == ("Cancelled", True)
+    with pytest.raises(opdock.Error) as checked:
+        cancellation.check()
+    assert caught.value.kind == checked.value.kind == "Cancelled"
     assert slow.add_one(ONE) == 2
 
 
@@ -43,7 +45,8 @@ def test_a_stopped_call_does_not_begin_and_an_outer_scope_counts(basic):
         assert basic.add_one(ONE) == 2
     with opdock.Cancellation(timeout=-1), inner, pytest.raises(TimeoutError):
         basic.add_one(ONE, out=y)
-    assert (y, inner.stopped) == (0, False)
+    assert y == 0
+    inner.check()
 
 
 def test_a_scope_is_its_own_tasks_alone_and_follows_it_to_a_thread(basic):

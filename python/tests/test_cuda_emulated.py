@@ -242,7 +242,8 @@ def test_the_emulator_can_be_asked_for_with_no_driver(in_child):
         x = np.arange(64, dtype=np.float32).reshape(8, 8).T
         y = load("basic").add_one(opdock.cuda.to_device(x, "cuda:1"))
         assert opdock.cuda.is_emulated() and y.device == "cuda:1" and "emulated" in repr(y)
-        assert opdock.cuda.take_traffic() == [("add_one_f32", 8, 8, 8, 8, 0)] and opdock.cuda.take_traffic() == []
+        assert opdock.cuda.take_traffic() == [opdock.cuda.Traffic("add_one_f32", 8, 8, 8, 8, 0)]
+        assert opdock.cuda.take_traffic() == []
         assert (np.from_dlpack(y, device="cpu") == x + 1).all()
         assert opdock.cuda.to_device(x.astype(ml_dtypes.bfloat16)).dtype == "bf16"
         for wrong in ([x, "tpu"], [[1, 2]], [opdock.Quantized(x.astype(np.int8), 1.0, 0)]):

@@ -58,8 +58,8 @@ def test_a_cuda_op_runs_on_xlas_stream(in_child, tmp_path):
         # Exported programs hold such descriptions, so these must always run.
         def call(name, outputs, buffers, dtypes=(F32,) * 3, on=stream, **changes):
             plugin, op = name.split("::")
-            description = {"format": 1, "plugin": plugin, "build": "elsewhere", "op": op, "version": 1, "params": {},
-                           "inputs": [True, True], "outputs": outputs, **changes}
+            description = {"opdock_xla_call": 1, "plugin": plugin, "build": "elsewhere", "op": op, "op_version": 1,
+                           "params": {}, "inputs": [True, True], "outputs": outputs, **changes}
             handler, text = c_void_p(dict(_native.xla_handlers())["CUDA"]), json.dumps(description).encode()
             failure = caller.call(handler, on, 1, text, 3, (c_void_p * 3)(*buffers), (c_int * 3)(*dtypes), c_int64(2))
             return failure and failure.decode()
@@ -81,7 +81,7 @@ def test_a_cuda_op_runs_on_xlas_stream(in_child, tmp_path):
         assert "aliased" in call("inference::assign", [], [x, z, y])
         assert "a buffer for each tensor" in call("basic::axpb", [False], [x, z, y])
         assert "other arguments" in call("basic::axpb", [], [x, z, y])
-        assert "newer opdock" in call("basic::axpb", [True], [x, z, y], format=2)
+        assert "newer opdock" in call("basic::axpb", [True], [x, z, y], opdock_xla_call=2, params="of a new kind")
         assert call("nn::softmax", [True], [x, z, y]).startswith("5: this program uses the plugin `nn`")
     """
     in_child(script, through=[ROOT / "scripts/emulated-cuda"])

@@ -173,7 +173,7 @@ def test_wrong_help(opdock, declared):
     assert "not one of `locked`" in refusal("locked", "--case", other)
     from_file = other.replace('"signed"', '"file"')
     assert "needs the `-i` for `x`" in refusal("stale_example", "--case", from_file)
-    assert "version 2" in refusal("locked", "--case", other.replace(":1,", ":2,"), status=2)
+    assert "version 2" in refusal("locked", "--case", '{"version":2}', status=2)
 
 
 def test_a_case_that_is_refused_says_why(opdock, declared):

@@ -7,7 +7,7 @@ const ELLIPSIS: &str = "...";
 
 /// Where one independent axis is in each argument of a call. All tensors of a list have it in the same place.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[doc(hidden)]
 pub struct IndependentAxis {
     /// For each input, the axis. One with none is needed whole by each piece of the call.
     pub inputs: Vec<Option<usize>>,
@@ -20,6 +20,7 @@ pub struct IndependentAxis {
 /// Its methods take `ranks`, with the rank of each input that is present, and `axis`, the value of the op's
 /// [`dependent_axis`](OpSchema::dependent_axis) param.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Independence {
     names: Vec<String>,
     inputs: Vec<Pattern>,

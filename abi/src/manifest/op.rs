@@ -83,7 +83,6 @@ pub struct OpSchema {
     #[serde(skip_serializing_if = "is_default")]
     pub(super) later_backward: Option<String>,
     /// The names in its patterns, or `...`, along which a call can be cut into calls whose results join to the whole's.
-    /// [`Independence`](super::Independence) resolves them.
     #[serde(skip_serializing_if = "is_default")]
     pub independent: Vec<String>,
     /// The integer param that names the one axis of `...` that is not independent. A negative one counts from the back.

@@ -16,7 +16,7 @@ pub const COPY_FROM_DEVICE: u32 = 2;
 
 pub const LAUNCH_COOPERATIVE: u32 = 2;
 pub const LAUNCH_CLUSTER: u32 = 4;
-pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: u32 = 6;
+pub const LAUNCH_PROGRAMMATIC_DEPENDENT: u32 = 6;
 pub const LAUNCH_PRIORITY: u32 = 8;
 
 /// The alignment of scratch memory.

@@ -59,3 +59,14 @@ macro_rules! growable {
 }
 
 growable!(Tensor 104, Plugin 32, Op 64, Kernel 24, Call 96, Infer 64, Host 152, Launch 88);
+
+impl ExtendedLaunch {
+    /// Every field zero or null, but for the launch's `struct_size`, which is that of the whole.
+    pub const EMPTY: Self = Self {
+        launch: Launch { struct_size: size_of::<Self>() as u32, ..Launch::EMPTY },
+        cubins: std::ptr::null(),
+        attributes: std::ptr::null(),
+        cubin_count: 0,
+        attribute_count: 0,
+    };
+}

@@ -22,7 +22,7 @@ pub const HOOK_FORMAT: u32 = 3;
 pub const HOOK_VALIDATE: u32 = 4;
 
 pub const CALL_RECORD_REGIONS: u32 = 1;
-pub const CALL_CAN_ASK_TO_STOP: u32 = 2;
+pub const CALL_CAN_CHECK_CANCELLED: u32 = 2;
 pub const CALL_TAKES_EXTENDED_LAUNCHES: u32 = 4;
 
 pub type EntryFn = unsafe extern "C" fn(host: *const Host, plugin: *mut *const Plugin) -> Status;

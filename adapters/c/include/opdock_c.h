@@ -71,7 +71,7 @@ struct DLManagedTensorVersioned;
 uint32_t opdock_c_version(void);
 
 /* The most threads that compute in one call on the CPU. By default, and with 0, one for each core. */
-void opdock_set_threads(size_t count);
+void opdock_set_num_threads(size_t count);
 
 /* ---- Errors ---- */
 

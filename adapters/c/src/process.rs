@@ -14,7 +14,7 @@ extern "C" fn opdock_c_version() -> u32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn opdock_set_threads(count: usize) {
+extern "C" fn opdock_set_num_threads(count: usize) {
     opdock_host::set_num_threads(count);
 }
 

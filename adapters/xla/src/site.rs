@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::frame::malformed;
 
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 /// With more than this, all are forgotten, and bound again as they are used.
 const MOST_SITES: usize = 4096;
 
@@ -42,16 +42,33 @@ pub fn offer(build: &str, plugin: &Plugin) {
 /// The attribute `call`. Exported programs hold it, so each format must stay readable.
 #[derive(Deserialize)]
 struct Description {
-    format: u32,
     plugin: String,
     build: String,
     op: String,
-    version: u32,
+    op_version: u32,
     params: BTreeMap<String, Value>,
     /// The operands are the tensors of the inputs, in order.
     inputs: Vec<Tensors>,
     /// The results are the tensors of the outputs, and then those of the mutated inputs.
     outputs: Vec<Tensors>,
+}
+
+impl Description {
+    fn read(text: &[u8]) -> Result<Self> {
+        /// The one field that every format has.
+        #[derive(Deserialize)]
+        struct Preamble {
+            opdock_xla_call: u32,
+        }
+
+        let unreadable = |error: serde_json::Error| malformed(&error.to_string());
+        let Preamble { opdock_xla_call: version } = serde_json::from_slice(text).map_err(unreadable)?;
+        if version != FORMAT_VERSION {
+            let message = format!("the program has a call of format version {version}, which needs a newer opdock");
+            return Err(Error::new(ErrorKind::Incompatible, message));
+        }
+        serde_json::from_slice(text).map_err(unreadable)
+    }
 }
 
 /// How many tensors one argument has.
@@ -94,8 +111,7 @@ impl Site {
             known.offers
         };
         // Binding may wait for a worker, so it holds no lock.
-        let description = serde_json::from_slice(text).map_err(|error| malformed(&error.to_string()))?;
-        let site = Arc::new(Self::bind(description)?);
+        let site = Arc::new(Self::bind(Description::read(text)?)?);
         let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
         if known.offers != offers {
             // Its build may have been replaced meanwhile, so it serves this call alone.
@@ -107,12 +123,8 @@ impl Site {
         Ok(known.sites.entry(text.into()).or_insert(site).clone())
     }
 
-    fn bind(Description { format, plugin, build, op, version, params, inputs, outputs }: Description) -> Result<Self> {
-        if format != FORMAT {
-            let message = format!("{plugin}::{op}: the call is in format {format}, which needs a newer opdock");
-            return Err(Error::new(ErrorKind::Incompatible, message));
-        }
-        let op = offered(&plugin, &build)?.op_version(&op, version)?;
+    fn bind(Description { plugin, build, op, op_version, params, inputs, outputs }: Description) -> Result<Self> {
+        let op = offered(&plugin, &build)?.op_version(&op, op_version)?;
         if (inputs.len(), outputs.len()) != (op.schema().inputs.len(), op.schema().outputs.len()) {
             return Err(Error::new(ErrorKind::Incompatible, format!("{op}: the call was made for other arguments")));
         }

@@ -98,7 +98,7 @@ impl Recipe {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Versioned {
     version: u32,
     #[serde(flatten)]
@@ -116,9 +116,14 @@ impl FromStr for Recipe {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let Versioned { version, recipe } =
-            serde_json::from_str(text).context("expected a number, or a case as a finding gives it")?;
+        const EXPECTED: &str = "expected a number, or a case as a finding gives it";
+
+        #[derive(Deserialize)]
+        struct Preamble {
+            version: u32,
+        }
+        let Preamble { version } = serde_json::from_str(text).context(EXPECTED)?;
         ensure!(version == FORMAT_VERSION, "the case has version {version}; this opdock reads {FORMAT_VERSION}");
-        Ok(recipe)
+        serde_json::from_str(text).context(EXPECTED)
     }
 }

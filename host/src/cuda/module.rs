@@ -106,7 +106,7 @@ impl Launch<'_> {
                     Contract,
                     "kernel {name:?} was given clusters of {value:?}, which do not divide its grid of {grid:?}"
                 ),
-                raw::LAUNCH_COOPERATIVE | raw::LAUNCH_PROGRAMMATIC_SERIALIZATION | raw::LAUNCH_PRIORITY => {}
+                raw::LAUNCH_COOPERATIVE | raw::LAUNCH_PROGRAMMATIC_DEPENDENT | raw::LAUNCH_PRIORITY => {}
                 _ => {
                     return Err(error!(
                         Contract,

@@ -106,7 +106,7 @@ impl Instance {
         frame.flags |= raw::CALL_TAKES_EXTENDED_LAUNCHES;
         frame.state = self.state(device, raw::Call { stream: services.raw_stream(device), ..frame }, services)?;
         // Only now: state that short deadlines kept interrupting would never be built.
-        frame.flags |= raw::CALL_CAN_ASK_TO_STOP;
+        frame.flags |= raw::CALL_CAN_CHECK_CANCELLED;
         Ok(Launcher { run, data, frame, is_rust: self.is_rust, keeps_float_mode: false })
     }
 

@@ -53,7 +53,7 @@ unsafe extern "C" fn parallel_for(call: *const raw::Call, count: usize, task: ra
     let data = task.data.expose_provenance();
     let service = |services: &Services<'_>| {
         if count == 0 && task.run.is_none() {
-            // This is `opdock_should_stop`.
+            // This is `opdock_check_cancelled`.
             return services.check_stop();
         }
         let run = task.run.ok_or_else(|| error!(Contract, "it gave `parallel_for` no task"))?;

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from .. import _native
 from .._errors import Error, make_error
-from .._infer import Algebra, Spec, infer
+from .._infer import Algebra, TensorSpec, infer
 from .._params import dtype_name
 from .._plugin import Op, _Build
 from .._schema import Argument
@@ -49,7 +49,7 @@ class Call:
         own = [self._type(output, spec) for output, spec in zip(self.op._schema.outputs, outputs, strict=True)]
         return own + list(jax.tree.map(lambda old: jax.ShapeDtypeStruct(old.shape, old.dtype), self.mutated(inputs)))
 
-    def _type(self, output: Argument, spec: Spec | list[Spec] | None) -> Any:
+    def _type(self, output: Argument, spec: TensorSpec | list[TensorSpec] | None) -> Any:
         if spec is None:
             return None
         if isinstance(spec, list):
@@ -74,11 +74,11 @@ def run(call: Call, inputs: list[Any]) -> list[Any]:
     op, types = call.op, call.result_types(inputs)
     # `Description` in adapters/xla/src/site.rs reads it.
     description = {
-        "format": 1,
+        "opdock_xla_call": 1,
         "plugin": op._build.name,
         "build": build_name(op._build),
         "op": op.name,
-        "version": op.version,
+        "op_version": op.version,
         "params": json.loads(call.params),
         "inputs": [_count(each) for each in inputs],
         "outputs": [_count(each) for each in types[: len(call.wanted)]],

@@ -17,7 +17,7 @@ impl CpuContext {
     /// The parallel loops ask this before each task. It takes about 50 ns, so a tight loop should use a
     /// [`work_meter`](Self::work_meter). Under a host that cannot cancel, it never fails.
     pub fn check_cancelled(&self) -> Result<()> {
-        if self.0.raw().flags & raw::CALL_CAN_ASK_TO_STOP == 0 {
+        if self.0.raw().flags & raw::CALL_CAN_CHECK_CANCELLED == 0 {
             return Ok(());
         }
         let no_task = raw::Task { data: ptr::null(), run: None };

@@ -92,7 +92,7 @@ impl CudaContext {
         let cubins: Vec<_> = cubins.collect();
         let submit = |launch: &raw::Launch| {
             let extended = raw::ExtendedLaunch {
-                launch: raw::Launch { struct_size: size_of::<raw::ExtendedLaunch>() as u32, ..*launch },
+                launch: raw::Launch { struct_size: raw::ExtendedLaunch::EMPTY.launch.struct_size, ..*launch },
                 cubins: cubins.as_ptr(),
                 attributes: attributes.as_ptr(),
                 cubin_count: cubins.len() as u32,

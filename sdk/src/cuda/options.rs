@@ -56,7 +56,7 @@ impl LaunchOptions {
         let all = [
             (raw::LAUNCH_CLUSTER, self.cluster),
             (raw::LAUNCH_COOPERATIVE, self.is_cooperative.then_some([1, 0, 0])),
-            (raw::LAUNCH_PROGRAMMATIC_SERIALIZATION, self.starts_early.then_some([1, 0, 0])),
+            (raw::LAUNCH_PROGRAMMATIC_DEPENDENT, self.starts_early.then_some([1, 0, 0])),
             (raw::LAUNCH_PRIORITY, self.priority.map(|priority| [priority as u32, 0, 0])),
         ];
         all.into_iter().filter_map(|(id, value)| Some(raw::LaunchAttribute { id, value: value? })).collect()

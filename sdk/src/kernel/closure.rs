@@ -92,9 +92,14 @@ impl<'a, D> Arguments<'a, D> {
         self.closure.dtype
     }
 
-    /// How many inputs and outputs the op has, present or not.
-    pub fn counts(&self) -> (usize, usize) {
-        (self.closure.inputs.len(), self.closure.outputs.len())
+    /// How many inputs the op has, present or not.
+    pub fn input_count(&self) -> usize {
+        self.closure.inputs.len()
+    }
+
+    /// How many outputs the op has, present or not.
+    pub fn output_count(&self) -> usize {
+        self.closure.outputs.len()
     }
 
     /// An input that is only read.

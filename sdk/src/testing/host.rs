@@ -72,7 +72,7 @@ impl TestContext {
     /// Cancels the call once the kernel has [asked](CpuContext::check_cancelled) this many times, as each task does.
     #[must_use]
     pub fn cancelled_after(mut self, questions: usize) -> Self {
-        self.call.flags |= raw::CALL_CAN_ASK_TO_STOP;
+        self.call.flags |= raw::CALL_CAN_CHECK_CANCELLED;
         self.shared.answers_left.store(questions, Ordering::Relaxed);
         self
     }
