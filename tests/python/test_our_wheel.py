@@ -44,10 +44,10 @@ def test_the_wheel_has_the_package_the_command_the_headers_and_the_libraries(tmp
     command = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"]
     subprocess.run(command, cwd=ROOT / "python", env=environment, check=True)
 
-    with zipfile.ZipFile(tmp_path / f"opdock-0.1.0-cp310-abi3-manylinux_2_28_{platform.machine()}.whl") as wheel:
+    with zipfile.ZipFile(tmp_path / f"opdock-0.1.1-cp310-abi3-manylinux_2_28_{platform.machine()}.whl") as wheel:
         names = [name for name in wheel.namelist() if ".dist-info/" not in name]
     modules = [str(file.relative_to(ROOT / "python")) for file in (ROOT / "python/opdock").rglob("*.py")]
     headers = [*ROOT.glob("abi/include/*.h"), *ROOT.glob("adapters/*/include/*.h")]
     others = "_native.abi3.so _native.pyi py.typed lib/libopdock_c.so lib/libopdock_ort.so lib/pkgconfig/opdock_c.pc"
-    expected = [*modules, "opdock-0.1.0.data/scripts/opdock", *(f"opdock/include/{it.name}" for it in headers)]
+    expected = [*modules, "opdock-0.1.1.data/scripts/opdock", *(f"opdock/include/{it.name}" for it in headers)]
     assert sorted(names) == sorted(expected + [str(Path("opdock", name)) for name in others.split()])

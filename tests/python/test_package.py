@@ -63,7 +63,7 @@ def test_a_wheel_installs_imports_and_has_types(opdock):
 
     assert python("-m", "pip", "install", "--no-index", "--no-deps", "--target", "site", wheel).returncode == 0
     [installed] = metadata.distributions(path=["site"])
-    assert (installed.metadata["Summary"], installed.requires) == ("Two lines", ["opdock>=0.1.0"])
+    assert (installed.metadata["Summary"], installed.requires) == ("Two lines", ["opdock>=0.1.1"])
     assert installed.read_text("licenses/LICENSE.txt") == "Ours"
     assert installed.read_text("licenses/opdock/LICENSE-MIT") == (opdock.root / "LICENSE-MIT").read_text()
     assert opdock("inspect", "site/bare/libbare.so").stderr == ""
