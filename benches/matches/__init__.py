@@ -68,7 +68,10 @@ def assert_alike(ours: Any, theirs: Any) -> None:
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     tolerance = max(4 * torch.finfo(theirs.dtype).eps, 1e-4) if theirs.is_floating_point() else 0
     difference = ours.double() - theirs.double()
-    assert difference.norm() <= tolerance * theirs.double().norm(), f"the results differ by {difference.norm()}"
+    # Where all terms cancel, a result is only rounding errors.
+    assert difference.norm() <= tolerance * theirs.double().norm().clamp(min=1e-6), (
+        f"the results differ by {difference.norm()}"
+    )
 
 
 def described(tensor: Tensor) -> str:

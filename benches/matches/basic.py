@@ -22,6 +22,16 @@ def axpb(x: Tensor, z: Tensor) -> Match:
     )
 
 
+def add_smooth(a: Tensor, b: Tensor) -> Match:
+    op = plugin("basic").add_smooth
+
+    def theirs() -> Tensor:
+        total = torch.add(a, b, out=row_major_like(a))
+        return torch.where(total < 0, total + 0.5, total - 0.5)
+
+    return with_torch(f"add_smooth {described(a)}", lambda: op(a, b), theirs)
+
+
 def concat(xs: list[Tensor], axis: int) -> Match:
     op = plugin("basic").concat
     work = f"concat of {len(xs)} {described(xs[0])}, axis {axis}"
@@ -53,6 +63,15 @@ def matmul_scale(a: Tensor, b: Tensor) -> Match:
     op, unread = plugin("basic").matmul_scale, a.new_empty(())
     work = f"matmul_scale {described(a)} by {described(b)}"
     return with_torch(work, lambda: op(a, b, scale=0.5), lambda: torch.addmm(unread, a, b, beta=0, alpha=0.5))
+
+
+def matmul_scale_backward(grad_c: Tensor, a: Tensor, b: Tensor) -> Match:
+    op, unread = plugin("basic").matmul_scale_backward, a.new_empty(())
+    return with_torch(
+        f"matmul_scale_backward {described(a)} by {described(b)}",
+        lambda: op(grad_c, a, b, scale=0.5),
+        lambda: [torch.addmm(unread, *factors, beta=0, alpha=0.5) for factors in [(grad_c, b.T), (a.T, grad_c)]],
+    )
 
 
 def quantize(x: Tensor) -> Match:

@@ -8,11 +8,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benches.draws import Dice, basic, llm, nn, sparse, vision
+from benches.draws import Dice, basic, formulas, llm, nn, sparse, vision
 from benches.harness import Result, quick_or
 from benches.matches import keep_freed_memory, use_threads
 
-DRAWS = basic.DRAWS | nn.DRAWS | llm.DRAWS | sparse.DRAWS | vision.DRAWS
+DRAWS = basic.DRAWS | nn.DRAWS | formulas.DRAWS | llm.DRAWS | sparse.DRAWS | vision.DRAWS
 UNTUNED_SEED = 2027
 """No kernel was tuned on this seed's draws. Whoever tunes on them publishes another's."""
 CASES = 15
