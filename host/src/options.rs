@@ -5,7 +5,7 @@ use std::fmt;
 use opdock_abi::Device;
 
 use crate::cancellation::Cancellation;
-use crate::cpu::threads;
+use crate::cpu::{tasks::Tasks, threads};
 use crate::error::Result;
 use crate::tensor::{Allocator, Workspace};
 
@@ -69,9 +69,9 @@ impl<'a> CallOptions<'a> {
     pub(crate) fn parallel_for(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let Some(executor) = self.executor else { return threads::parallel_for(count, task) };
         // Memory safety rests on each index running once, so we hand them out, whatever the executor does.
-        let tasks = threads::Tasks::new(count, task);
-        executor.run(count, &|| _ = tasks.run_one());
-        while tasks.run_one() {}
+        let tasks = Tasks::new(count, 1, task);
+        executor.run(count, &|| _ = tasks.run_one(0));
+        while tasks.run_one(0) {}
     }
 
     pub(crate) fn thread_count(&self) -> usize {

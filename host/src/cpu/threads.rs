@@ -7,11 +7,17 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
-use super::spin_for;
+use super::tasks::Tasks;
+use super::{spin_for, spin_within};
 use crate::{linux::fork::PerProcess, lock};
 
 const MOST_THREADS: usize = 1024;
+
+/// How long a thread with nothing left to do stays awake for a loop's last tasks. If it slept, the next loop would begin
+/// without it, and its share would move to another core's cache.
+const LAST_TASKS: Duration = Duration::from_micros(500);
 
 /// Zero until it is first read or set.
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
@@ -40,29 +46,6 @@ pub fn num_threads() -> usize {
     }
 }
 
-/// Hands out each index below a count exactly once, to whichever thread asks next.
-pub(crate) struct Tasks<'a> {
-    task: &'a (dyn Fn(usize) + Sync),
-    count: usize,
-    next: AtomicUsize,
-}
-
-impl<'a> Tasks<'a> {
-    pub(crate) fn new(count: usize, task: &'a (dyn Fn(usize) + Sync)) -> Self {
-        Self { task, count, next: AtomicUsize::new(0) }
-    }
-
-    /// Runs the next task, if one is left.
-    pub(crate) fn run_one(&self) -> bool {
-        let claim = |next| (next < self.count).then(|| next + 1);
-        self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim).map(self.task).is_ok()
-    }
-
-    fn any_left(&self) -> bool {
-        self.next.load(Ordering::Relaxed) < self.count
-    }
-}
-
 /// Runs `task` for each index below `count`, on this thread and on any workers that the limit leaves free.
 ///
 /// `task` must not unwind: it is a call into a plugin, which catches its own panics.
@@ -72,9 +55,9 @@ pub(crate) fn parallel_for(count: usize, task: &(dyn Fn(usize) + Sync)) {
         return (0..count).for_each(task);
     }
     let pool = POOL.get();
-    let job = Job { tasks: Tasks::new(count, task), helpers: AtomicUsize::new(0) };
+    let job = Job { tasks: Tasks::new(count, helpers + 1, task), helpers: AtomicUsize::new(0) };
     let _posted = pool.post(&job, helpers);
-    while job.tasks.run_one() {}
+    while job.tasks.run_one(0) {}
 }
 
 struct Job<'a> {
@@ -118,10 +101,12 @@ impl Pool {
         // SAFETY: `posted` borrows the job, and its drop ends every use of this reference. The only caller never leaks it.
         state.jobs.push(unsafe { std::mem::transmute::<&Job<'_>, &'static Job<'static>>(job) });
         // A thread that cannot be started only leaves more work for the caller.
-        while state.workers < helpers
-            && thread::Builder::new().name("opdock-worker".into()).spawn(|| self.serve()).is_ok()
-        {
-            state.workers += 1;
+        while state.workers < helpers {
+            let number = state.workers + 1;
+            if thread::Builder::new().name("opdock-worker".into()).spawn(move || self.serve(number)).is_err() {
+                break;
+            }
+            state.workers = number;
         }
         let awake = state.workers - state.sleeping_workers;
         // Workers that are awake come by themselves, unless another job has them.
@@ -133,19 +118,20 @@ impl Pool {
         posted
     }
 
-    fn serve(&self) {
+    /// Workers are numbered from 1, since a job's caller is its thread 0.
+    fn serve(&self, number: usize) {
         COMPUTING.set(true);
         let mut state = lock(&self.state);
         loop {
             let has_room = self.computing.load(Ordering::Relaxed) < num_threads();
             state = match state.jobs.iter().copied().find(|job| has_room && job.tasks.any_left()) {
-                Some(job) => self.help(state, job),
+                Some(job) => self.help(state, job, number),
                 None => self.idle(state),
             };
         }
     }
 
-    fn help<'a>(&'a self, state: MutexGuard<'a, State>, job: *const Job<'_>) -> MutexGuard<'a, State> {
+    fn help<'a>(&'a self, state: MutexGuard<'a, State>, job: *const Job<'_>, number: usize) -> MutexGuard<'a, State> {
         // SAFETY: the job is in `state.jobs`, and we hold the lock. Once counted in `helpers`, we keep it alive until the
         // decrement below, which is our last use.
         let job = unsafe { &*job };
@@ -153,7 +139,7 @@ impl Pool {
         self.computing.fetch_add(1, Ordering::Relaxed);
         drop(state);
 
-        while job.tasks.run_one() && self.computing.load(Ordering::Relaxed) <= num_threads() {}
+        while job.tasks.run_one(number) && self.computing.load(Ordering::Relaxed) <= num_threads() {}
 
         let state = lock(&self.state);
         self.computing.fetch_sub(1, Ordering::Relaxed);
@@ -168,6 +154,7 @@ impl Pool {
         let seen = self.posts.load(Ordering::Relaxed);
         let has_news = || self.posts.load(Ordering::Relaxed) != seen;
         drop(state);
+        spin_within(LAST_TASKS, || (has_news() || self.computing.load(Ordering::Relaxed) == 0).then_some(()));
         spin_for(|| has_news().then_some(()));
 
         let mut state = lock(&self.state);
@@ -195,7 +182,7 @@ impl Drop for Posted<'_> {
         drop(state);
 
         let is_helped = || job.helpers.load(Ordering::Acquire) > 0;
-        if spin_for(|| (!is_helped()).then_some(())).is_none() {
+        if spin_within(LAST_TASKS, || (!is_helped()).then_some(())).is_none() {
             let mut state = lock(&pool.state);
             state.sleeping_callers += 1;
             state = pool.helper_left.wait_while(state, |_| is_helped()).unwrap_or_else(PoisonError::into_inner);
