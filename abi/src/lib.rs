@@ -9,6 +9,8 @@
 #[macro_use]
 mod named;
 
+#[doc(hidden)]
+pub mod copy;
 mod device;
 mod dim;
 mod dtype;

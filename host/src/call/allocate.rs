@@ -6,7 +6,7 @@ use super::context::Call;
 use crate::error::{Result, ensure, error};
 use crate::plan::OutputPlace;
 use crate::tensor::{Algebra, Shape, Workspace};
-use crate::{Allocation, Describe, Tensor, TensorSpec, TensorView};
+use crate::{Allocation, Allocator, Describe, Tensor, TensorSpec, TensorView};
 
 impl Call<'_> {
     /// A dense output for the kernel to write.
@@ -22,9 +22,18 @@ impl Call<'_> {
     #[inline]
     pub(super) fn new_result(&self, place: &OutputPlace, spec: &TensorSpec) -> Result<Tensor> {
         let wanted = Allocation { spec, shape: known_shape(spec)?, output: place.argument, item: place.item };
-        let workspace = self.asked.options.workspace;
-        let allocator = workspace.allocator.or_else(|| self.asked.op.binding().allocator());
-        Workspace { allocator, ..workspace }.output(&wanted)
+        Workspace { allocator: self.allocator(), ..self.asked.options.workspace }.output(&wanted)
+    }
+
+    /// Whether the host's own copy of an input is just what [`new_dense`](Self::new_dense) would make for `spec`.
+    pub(super) fn can_become_result(&self, copy: &Tensor, spec: &TensorSpec) -> bool {
+        let is_ours_to_allocate = self.plan.device == Device::Cpu && self.allocator().is_none();
+        is_ours_to_allocate && spec.layout == Layout::Dense && copy.spec() == *spec
+    }
+
+    #[inline]
+    fn allocator(&self) -> Option<&dyn Allocator> {
+        self.asked.options.workspace.allocator.or_else(|| self.asked.op.binding().allocator())
     }
 
     /// A sparse output with the entries of `source`.

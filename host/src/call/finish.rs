@@ -51,7 +51,14 @@ impl Call<'_> {
     fn write_back(&self, operand: &Operand<'_>) -> Result<()> {
         let Operand::StandIn(written, target) = operand else { return Ok(()) };
         // The call's maker holds the original by `&mut`, and the kernel has returned.
-        TensorMut { ..**target }.copy_from(written, self.asked.options.workspace)
+        let mut target = TensorMut { ..**target };
+        let options = self.asked.options;
+        if !(written.is_dense_on_cpu() && target.view.is_dense_on_cpu()) {
+            return target.copy_from(written, options.workspace);
+        }
+        let parallel_for = |count, task: &(dyn Fn(usize) + Sync)| options.parallel_for(count, task);
+        // SAFETY: that runs each task once, and waits for all. Placing has refused a target that overlaps itself.
+        unsafe { target.copy_on_threads_from(written, options.thread_count(), &parallel_for) }
     }
 
     /// Copies a result of the CPU fallback to the call's device.

@@ -104,7 +104,7 @@ impl<'a> Call<'a> {
         log_copy(self.asked.op.op(), "input", self.input_name(place), view.byte_count(), reason);
         let options = self.asked.options;
         let device = if place.on_cpu { Device::Cpu } else { self.plan.kernel_device };
-        if (view.device(), device, view.layout()) != (Device::Cpu, Device::Cpu, Layout::Dense) {
+        if device != Device::Cpu || !view.is_dense_on_cpu() {
             return view.copy_to(device, options.workspace);
         }
         // SAFETY: `parallel_for` runs each task once, and waits for all.
@@ -137,6 +137,11 @@ impl<'a> Call<'a> {
             let device = self.plan.kernel_device.to_raw();
             let descriptor = raw::Tensor { flags: raw::TENSOR_UNALLOCATED, device, ..ffi::describe(&spec.spec_ref()) };
             return Ok(Operand::Unallocated(Box::new(descriptor)));
+        }
+        if let Some(Operand::Owned(copy)) = place.reuses.map(|at| &inputs[at])
+            && self.can_become_result(copy, spec)
+        {
+            return Ok(Operand::Owned(copy.clone()));
         }
         match place.structure_of.filter(|_| spec.layout != Layout::Dense).and_then(|at| inputs[at].view()) {
             Some(source) => self.new_with_structure_of(place, source, spec).map(Operand::Owned),

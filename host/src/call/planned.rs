@@ -20,7 +20,15 @@ pub(super) struct Planned {
     pub(super) shortcut: Option<Shortcut>,
     is_ready: bool,
     /// What the launcher was made for. A new plan that agrees in this keeps it.
-    launches: (u64, usize, Device, [usize; 2]),
+    launches: Launches,
+}
+
+#[derive(Default, PartialEq)]
+struct Launches {
+    op_id: u64,
+    kernel: usize,
+    device: Device,
+    places: [usize; 2],
 }
 
 impl Planned {
@@ -48,7 +56,7 @@ impl Planned {
     fn first_use(&mut self, op: &BoundOp, options: &CallOptions<'_>) -> Result<()> {
         let plan = &self.plan;
         let places = [plan.inputs.len(), plan.outputs.len()];
-        let launches = (op.id(), plan.kernel, plan.kernel_device, places);
+        let launches = Launches { op_id: op.id(), kernel: plan.kernel, device: plan.kernel_device, places };
         if self.launches != launches || plan.device != Device::Cpu {
             self.launcher = launcher(op, plan, places, options)?;
             self.launches = launches;

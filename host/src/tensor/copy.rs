@@ -35,12 +35,9 @@ impl TensorView<'_> {
     /// # Safety
     /// `parallel_for` must keep its contract.
     pub(crate) unsafe fn copy_on_threads(&self, threads: usize, parallel_for: ParallelFor<'_>) -> Result<Tensor> {
-        ensure!((self.device, self.layout) == (Device::Cpu, Layout::Dense), Contract, "cannot copy {self:?} so");
-        let copy = Tensor::dirty(self.shape(), self.element(), Device::Cpu, None)?;
-        if !self.is_empty() {
-            // SAFETY: the copy is new, contiguous and of this tensor's type.
-            unsafe { CpuCopy::new(self, &copy)?.share(threads, parallel_for) };
-        }
+        let mut copy = Tensor::dirty(self.shape(), self.element(), Device::Cpu, None)?;
+        // SAFETY: the copy is contiguous, and the caller vouches for the loop.
+        unsafe { copy.to_mut().copy_on_threads_from(self, threads, parallel_for) }?;
         Ok(copy)
     }
 
@@ -56,15 +53,24 @@ impl TensorView<'_> {
         if self.is_empty() { Ok(()) } else { work.uses(self.device, self.as_ptr(), access == Access::ReadWrite) }
     }
 
+    pub(crate) fn is_dense_on_cpu(&self) -> bool {
+        (self.device, self.layout) == (Device::Cpu, Layout::Dense)
+    }
+
+    fn check_source(&self, source: &TensorView<'_>) -> Result<()> {
+        let kind = |view: &TensorView<'_>| (view.dtype, view.layout, view.len());
+        let fits = kind(self) == kind(source) && self.shape() == source.shape() && source.values().is_none();
+        ensure!(fits && self.is_apart_from(source), Contract, "cannot copy {source:?} into {self:?}");
+        Ok(())
+    }
+
     /// Overwrites this dense tensor with another of the same shape and dtype, which must not overlap it.
     ///
     /// # Safety
     /// This tensor's elements must be ours to write.
     pub(crate) unsafe fn overwrite(&self, source: &TensorView<'_>, workspace: Workspace<'_>) -> Result<()> {
         let target = self;
-        let kind = |view: &TensorView<'_>| (view.dtype, view.layout, view.len());
-        let fits = kind(target) == kind(source) && target.shape() == source.shape() && source.values().is_none();
-        ensure!(fits && target.is_apart_from(source), Contract, "cannot copy {source:?} into {target:?}");
+        target.check_source(source)?;
         if source.is_empty() {
             return Ok(());
         }
@@ -80,6 +86,29 @@ impl TensorView<'_> {
 }
 
 impl TensorMut<'_> {
+    /// As [`copy_from`](Self::copy_from) for two dense tensors on the CPU, on this many threads if they are large.
+    ///
+    /// # Safety
+    /// `parallel_for` must keep its contract, and this tensor must not overlap itself.
+    pub(crate) unsafe fn copy_on_threads_from(
+        &mut self,
+        source: &TensorView<'_>,
+        threads: usize,
+        parallel_for: ParallelFor<'_>,
+    ) -> Result<()> {
+        ensure!(
+            self.writable && self.view.is_dense_on_cpu() && source.is_dense_on_cpu(),
+            Contract,
+            "cannot copy {source:?} so"
+        );
+        self.view.check_source(source)?;
+        if !source.is_empty() {
+            // SAFETY: both were just checked, this is the right to write, and the caller vouches for the rest.
+            unsafe { CpuCopy::new(source, self.view)?.share(threads, parallel_for) };
+        }
+        Ok(())
+    }
+
     /// Overwrites this tensor's elements with those of one of the same shape and dtype, which must not overlap it.
     pub(crate) fn copy_from(&mut self, source: &TensorView<'_>, workspace: Workspace<'_>) -> Result<()> {
         ensure!(self.writable, Contract, "cannot copy into {:?}, which is read-only", self.view);

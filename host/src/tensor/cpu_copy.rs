@@ -1,8 +1,8 @@
 //! The loops that copy a dense tensor with any strides on the CPU.
 
 use std::ffi::c_void;
-use std::{array, ptr};
 
+use opdock_abi::copy::{self, Axis};
 use smallvec::SmallVec;
 
 use super::{TensorView, geometry};
@@ -14,35 +14,18 @@ pub(crate) type ParallelFor<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
 /// This many bytes are worth a thread.
 const GRAIN: usize = 128 << 10;
 
-/// A transpose goes in squares of this side, so that each cache line is fetched once.
-const TILE: isize = 32;
-
-/// And within those, in squares that fit into registers.
-const BLOCK: usize = 4;
-
-/// A shorter run of neighbours is not worth a call of `memcpy`.
-const SHORT: isize = 8;
-
-/// One axis of a copy, with its stride in elements on each side.
-#[derive(Clone, Copy)]
-pub(super) struct CopyAxis {
-    pub(super) size: isize,
-    pub(super) from: isize,
-    pub(super) to: isize,
-}
-
 /// The axes of two tensors of one shape, outermost first, with neighbours merged where both sides have no gap.
-pub(super) fn merged_axes(source: &TensorView<'_>, target: &TensorView<'_>) -> SmallVec<[CopyAxis; 8]> {
+pub(super) fn merged_axes(source: &TensorView<'_>, target: &TensorView<'_>) -> SmallVec<[Axis; 8]> {
     let row_major = geometry::contiguous_strides(source.shape());
     let strides = source.strides().unwrap_or(&row_major).iter().zip(target.strides().unwrap_or(&row_major));
-    let mut axes = SmallVec::<[CopyAxis; 8]>::new();
+    let mut axes = SmallVec::<[Axis; 8]>::new();
     for (&size, (&from, &to)) in source.shape().iter().zip(strides).filter(|(size, _)| **size != 1) {
         let size = size as isize;
         match axes.last_mut() {
             Some(outer) if (Some(outer.from), Some(outer.to)) == (from.checked_mul(size), to.checked_mul(size)) => {
-                *outer = CopyAxis { size: outer.size * size, from, to };
+                *outer = Axis { size: outer.size * size, from, to };
             }
-            _ => axes.push(CopyAxis { size, from, to }),
+            _ => axes.push(Axis { size, from, to }),
         }
     }
     axes
@@ -51,11 +34,11 @@ pub(super) fn merged_axes(source: &TensorView<'_>, target: &TensorView<'_>) -> S
 /// A copy that is ready to run.
 #[derive(Clone)]
 pub(super) struct CpuCopy {
-    axes: SmallVec<[CopyAxis; 8]>,
+    axes: SmallVec<[Axis; 8]>,
     from: *const c_void,
     to: *mut c_void,
     element_size: isize,
-    loops: unsafe fn(&[CopyAxis], *const c_void, *mut c_void),
+    loops: unsafe fn(&[Axis], *const c_void, *mut c_void),
 }
 
 // SAFETY: only the unsafe methods follow its pointers, and `share` gives each thread elements of its own.
@@ -90,7 +73,7 @@ impl CpuCopy {
     pub(super) unsafe fn share(&self, threads: usize, parallel_for: ParallelFor<'_>) {
         let bytes = self.axes.iter().fold(self.element_size, |bytes, axis| bytes * axis.size);
         let tasks = threads.min(bytes as usize / GRAIN);
-        let is_long = |axis: &CopyAxis| axis.size as usize >= 4 * tasks;
+        let is_long = |axis: &Axis| axis.size as usize >= 4 * tasks;
         let Some(cut) = self.axes.iter().position(is_long).filter(|_| tasks > 1) else {
             // SAFETY: the caller vouches for it.
             return unsafe { self.run() };
@@ -111,86 +94,17 @@ impl CpuCopy {
 
 /// # Safety
 /// Each `T` that `axes` reaches must be readable from `from` and writable from `to`, with no overlap between them.
-unsafe fn copy_axes<T: Copy>(axes: &[CopyAxis], from: *const c_void, to: *mut c_void) {
+unsafe fn copy_axes<T: Copy>(axes: &[Axis], from: *const c_void, to: *mut c_void) {
     let (source, target) = (from.cast::<T>(), to.cast::<T>());
     // SAFETY: every offset is an index below an axis's size times its stride, and no access needs alignment.
     unsafe {
         match *axes {
             [] => target.write_unaligned(source.read_unaligned()),
-            [CopyAxis { size, from: 1, to: 1 }] => {
-                ptr::copy_nonoverlapping(from.cast::<u8>(), to.cast(), size as usize * size_of::<T>());
-            }
-            [axis] => copy_one_by_one(CopyAxis { size: 1, ..axis }, axis, source, target),
-            [outer, inner] if (inner.from, inner.to) != (1, 1) || inner.size < SHORT => {
-                copy_in_tiles(outer, inner, source, target);
-            }
+            [columns] => copy::matrix(Axis::ONE, columns, source, target),
+            [rows, columns] => copy::matrix(rows, columns, source, target),
             [outer, ref inner @ ..] => (0..outer.size).for_each(|at| {
                 copy_axes::<T>(inner, source.offset(at * outer.from).cast(), target.offset(at * outer.to).cast());
             }),
-        }
-    }
-}
-
-/// # Safety
-/// As for [`copy_axes`].
-unsafe fn copy_in_tiles<T: Copy>(outer: CopyAxis, inner: CopyAxis, from: *const T, to: *mut T) {
-    // Where one axis is short, a tile reaches further along the other.
-    let [height, width] = [inner, outer].map(|other| TILE * TILE / other.size.min(TILE));
-    for top in (0..outer.size).step_by(height as usize) {
-        for left in (0..inner.size).step_by(width as usize) {
-            let rows = CopyAxis { size: height.min(outer.size - top), ..outer };
-            let columns = CopyAxis { size: width.min(inner.size - left), ..inner };
-            // SAFETY: the tile lies within both axes.
-            unsafe {
-                let from = from.offset(top * outer.from + left * inner.from);
-                let to = to.offset(top * outer.to + left * inner.to);
-                match (rows, columns) {
-                    (CopyAxis { from: 1, .. }, CopyAxis { to: 1, .. }) => transpose(rows, columns, from, to),
-                    (CopyAxis { to: 1, .. }, CopyAxis { from: 1, .. }) => transpose(columns, rows, from, to),
-                    _ => copy_one_by_one(rows, columns, from, to),
-                }
-            }
-        }
-    }
-}
-
-/// # Safety
-/// As for [`copy_axes`]. Neighbours along `read` must touch in the source, and those along `written` in the target.
-#[inline(always)]
-unsafe fn transpose<T: Copy>(read: CopyAxis, written: CopyAxis, from: *const T, to: *mut T) {
-    let [rows, columns] = [read, written].map(|axis| axis.size - axis.size % BLOCK as isize);
-    // SAFETY: the blocks, and then the two edges that they leave, lie within both axes.
-    unsafe {
-        for row in (0..rows).step_by(BLOCK) {
-            for column in (0..columns).step_by(BLOCK) {
-                let start = |line: usize| from.offset(row + (column + line as isize) * written.from);
-                let block: [[T; BLOCK]; BLOCK] =
-                    array::from_fn(|line| start(line).cast::<[T; BLOCK]>().read_unaligned());
-                for line in 0..BLOCK {
-                    let start = to.offset((row + line as isize) * read.to + column);
-                    start.cast::<[T; BLOCK]>().write_unaligned(block.map(|other| other[line]));
-                }
-            }
-        }
-        let (below, beside) = (CopyAxis { size: read.size - rows, ..read }, CopyAxis { size: rows, ..read });
-        copy_one_by_one(below, written, from.wrapping_offset(rows), to.wrapping_offset(rows * read.to));
-        let rest = CopyAxis { size: written.size - columns, ..written };
-        copy_one_by_one(beside, rest, from.wrapping_offset(columns * written.from), to.wrapping_offset(columns));
-    }
-}
-
-/// # Safety
-/// As for [`copy_axes`].
-#[inline]
-unsafe fn copy_one_by_one<T: Copy>(a: CopyAxis, b: CopyAxis, from: *const T, to: *mut T) {
-    let (outer, inner) = if a.size <= b.size { (a, b) } else { (b, a) };
-    for row in 0..outer.size {
-        for column in 0..inner.size {
-            // SAFETY: both positions are below their axes' sizes.
-            unsafe {
-                let element = from.offset(row * outer.from + column * inner.from).read_unaligned();
-                to.offset(row * outer.to + column * inner.to).write_unaligned(element);
-            }
         }
     }
 }
@@ -227,17 +141,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
         fn a_copy_has_each_element_in_its_place(
             sizes in [1..5usize, 1..150usize, 1..150usize],
-            steps in [1..3usize, 1..2usize, 1..3usize],
+            steps in [1..3usize, 1..3usize, 1..3usize],
             order in Just([0, 1, 2]).prop_shuffle(),
         ) {
             let axes: Vec<_> = sizes.into_iter().zip(steps).collect();
             check(&axes, &order, |number| number as u64);
+            check(&axes, &order, |number| number as u32);
             check(&axes, &order, |number| number as u16);
+            check(&axes, &order, |number| number as u8);
         }
     }
 }

@@ -1,7 +1,9 @@
 //! What the host lends a kernel on the CPU: threads, scratch memory and the log.
 
 mod cancel;
+mod copy;
 mod parallel;
+mod pieces;
 mod scatter;
 mod split;
 
@@ -14,6 +16,7 @@ use opdock_abi::manifest::DeviceKind;
 use opdock_abi::raw;
 
 pub use cancel::WorkMeter;
+pub use copy::copy_rows;
 pub use parallel::{GRAIN, TaskResult, grain};
 pub use scatter::Indices;
 pub use split::{Block, Split};

@@ -7,6 +7,7 @@ use anyhow::{Error, Result, anyhow};
 
 use super::{Block, CpuContext, Split};
 use crate::export::catch;
+use crate::memory;
 
 /// How many cheap elements are worth a task of their own.
 pub const GRAIN: usize = 1 << 15;
@@ -145,6 +146,17 @@ impl CpuContext {
         if !block.all_lengths(|own| own == length) {
             return Err(unequal_lengths());
         }
+        self.run_chunks(length, grain, block, task)
+    }
+
+    #[inline(always)]
+    pub(super) fn run_chunks<B: Block, R: TaskResult>(
+        &self,
+        length: usize,
+        grain: usize,
+        block: B,
+        task: impl Fn(Range<usize>, B) -> R + Sync,
+    ) -> Result<()> {
         if length < grain.saturating_mul(2) {
             return task(0..length, block).into_result();
         }
@@ -163,11 +175,15 @@ impl CpuContext {
         task: impl Fn(Range<usize>, B) -> R + Sync,
     ) -> Result<()> {
         let block_rows = self.block_rows(rows, grain, multiple);
-        let blocks = (0..rows).step_by(block_rows).map(move |start| {
+        // A block belongs to its task's index, since the host gives a core the same indices in each loop.
+        let blocks = memory::collect((0..rows).step_by(block_rows).map(|start| {
             let end = rows.min(start + block_rows);
-            (start..end, rest.split_off(end - start, rows - start))
-        });
-        self.parallel_each(blocks, |(range, block)| task(range, block))
+            Mutex::new(Some((start..end, rest.split_off(end - start, rows - start))))
+        }))?;
+        self.parallel_for(blocks.len(), |index| {
+            let taken = blocks[index].lock().ok().and_then(|mut block| block.take());
+            taken.map_or(Ok(()), |(range, block)| task(range, block).into_result())
+        })
     }
 
     pub(super) fn block_rows(&self, rows: usize, grain: usize, multiple: usize) -> usize {
@@ -208,6 +224,6 @@ pub(super) fn unequal_rows(rows: usize) -> Error {
 
 #[cold]
 #[inline(never)]
-fn unequal_lengths() -> Error {
-    anyhow!("the parts of `parallel_chunks` differ in length")
+pub(super) fn unequal_lengths() -> Error {
+    anyhow!("the parts of a parallel loop differ in length")
 }

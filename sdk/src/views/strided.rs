@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::slice;
 
+use opdock_abi::copy::{self, Axis};
+
 use super::walk::{Runs, Walk};
 use super::{DenseStorage, Descriptor, In, Mut, Out, Strided};
 use crate::Element;
@@ -12,8 +14,9 @@ impl Descriptor {
         Runs::new(self, self.shape().len()).walk(0..self.count())
     }
 
+    #[inline]
     fn is_contiguous(&self) -> bool {
-        self.elements().contiguous(1).is_some()
+        self.0.strides.is_null() || self.elements().contiguous(1).is_some()
     }
 
     /// The address of the element with one position for each axis, if there is one.
@@ -29,27 +32,81 @@ pub struct Elements<'a, T>(Walk<'a>, PhantomData<&'a [T]>);
 /// The elements of a [`Strided`] output or mutated input, in row-major order.
 pub struct ElementsMut<'a, T>(Walk<'a>, PhantomData<&'a mut [T]>);
 
-impl<T: Element> Elements<'_, T> {
-    /// Fills `into` with the next elements, a whole run of neighbours at a time.
+/// A run of neighbours with this many bytes is worth a loop of its own.
+const LONG_RUN: usize = 512;
+
+impl<'a, T: Element> Elements<'a, T> {
+    /// Fills `into` with the next elements. It copies whole runs of neighbours, and transposes in registers.
     ///
     /// # Panics
     /// If too few are left.
     #[inline]
     #[track_caller]
     pub fn read(&mut self, mut into: &mut [T]) {
+        let step = self.0.runs.step;
         while !into.is_empty() {
+            if let Some(starts) = self.0.take_runs(into.len()) {
+                into = self.read_runs(starts, into);
+                continue;
+            }
             let (offset, count) = self.0.advance(into.len()).expect("too few elements are left");
             let part;
             (part, into) = into.split_at_mut(count);
             // SAFETY: the walk gave `count` elements of the tensor, from `offset` on and `step` apart.
             unsafe {
                 let first = self.0.runs.data::<T>().offset(offset);
-                match self.0.runs.step {
+                match step {
                     1 if count > 4 => part.copy_from_slice(slice::from_raw_parts(first, count)),
-                    step => (0..).zip(part).for_each(|(at, to)| *to = *first.offset(at * step)),
+                    _ => (0..).zip(part).for_each(|(at, to)| *to = *first.offset(at * step)),
                 }
             }
         }
+    }
+
+    /// Fills the front of `into` with the runs that begin at `starts`, and returns the rest.
+    #[inline(never)]
+    fn read_runs<'b>(&self, mut starts: Walk, mut into: &'b mut [T]) -> &'b mut [T] {
+        let Runs { length, step, .. } = self.0.runs;
+        let columns = Axis { size: length as isize, from: step, to: 1 };
+        while let Some((offset, count)) = starts.advance(usize::MAX) {
+            let part;
+            (part, into) = into.split_at_mut(count * length);
+            let rows = Axis { size: count as isize, from: starts.runs.step, to: columns.size };
+            // SAFETY: these are `count` runs of the tensor, to which nothing writes, and `part` has room for just those.
+            unsafe { copy::matrix(rows, columns, self.0.runs.data::<T>().offset(offset), part.as_mut_ptr()) };
+        }
+        into
+    }
+
+    /// Whether [`next_piece`](Self::next_piece) gives the elements where they lie, and needs no room.
+    pub(crate) fn has_long_runs(&self) -> bool {
+        let Runs { outer_rank, length, step, .. } = self.0.runs;
+        step == 1 && (outer_rank == 0 || length * size_of::<T>() >= LONG_RUN)
+    }
+
+    /// The most elements that the next piece should have, given room for this many.
+    pub(crate) fn suitable_piece(&self, room: usize) -> usize {
+        let (ahead, length) = (self.0.ahead_in_run(), self.0.runs.length);
+        match self.has_long_runs() {
+            true => ahead,
+            // It ends where a run does, since whole runs are gathered faster.
+            false if ahead < room => room - (room - ahead) % length,
+            false => room,
+        }
+    }
+
+    /// The next `count` elements, which must be no more than is suitable.
+    pub(crate) fn next_piece<'b>(&mut self, count: usize, room: &'b mut [T]) -> &'b [T]
+    where
+        'a: 'b,
+    {
+        if !self.has_long_runs() {
+            self.read(&mut room[..count]);
+            return &room[..count];
+        }
+        let (offset, count) = self.0.advance(count).expect("too few elements are left");
+        // SAFETY: the walk gave `count` elements from `offset` on. They are neighbours, and nothing writes to them during `'a`.
+        unsafe { slice::from_raw_parts(self.0.runs.data::<T>().offset(offset), count) }
     }
 }
 
@@ -114,6 +171,20 @@ impl<'a, T: Element> In<'a, T, Strided> {
     /// The elements in row-major order.
     pub fn iter(&self) -> Elements<'a, T> {
         Elements(self.tensor.elements(), PhantomData)
+    }
+
+    /// The same from this position on.
+    pub(crate) fn iter_from(&self, first: usize) -> Elements<'a, T> {
+        let mut elements = self.iter();
+        elements.0.skip(first);
+        elements
+    }
+
+    /// The elements, if the host gave no strides. Ours gives none where [`as_contiguous`](Self::as_contiguous) would succeed.
+    #[inline(always)]
+    pub(crate) fn without_strides(&self) -> Option<&'a [T]> {
+        // SAFETY: a tensor with no strides is packed, and nothing writes to it during `'a`.
+        self.tensor.0.strides.is_null().then(|| unsafe { self.tensor.values() })
     }
 
     /// The element with one position for each axis, if there is one.

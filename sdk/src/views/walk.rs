@@ -157,6 +157,28 @@ impl Walk<'_> {
         has_no_gap.then_some(self.offset)
     }
 
+    /// How many items the next call of [`advance`](Self::advance) could pass, if as many are left.
+    #[inline]
+    pub fn ahead_in_run(&self) -> usize {
+        if self.left_in_run == 0 { self.runs.length } else { self.left_in_run }
+    }
+
+    /// Passes as many whole runs as `most` items make, if it stands at the start of one. Returns a walk over their starts.
+    #[inline]
+    pub fn take_runs(&mut self, most: usize) -> Option<Self> {
+        let Runs { tensor, outer_rank, length, .. } = self.runs;
+        let most = most.min(self.left);
+        if most / 2 < length.max(1) || self.ahead_in_run() < length {
+            return None;
+        }
+        let first = self.next_run - usize::from(self.left_in_run > 0);
+        let count = most / length;
+        self.next_run = first + count;
+        self.left_in_run = 0;
+        self.left -= count * length;
+        Some(Runs::new(tensor, outer_rank).walk(first..first + count))
+    }
+
     /// Passes this many items, or all that are left.
     #[inline]
     pub fn skip(&mut self, count: usize) {

@@ -1,0 +1,97 @@
+//! A parallel loop over inputs with any strides.
+
+use std::array;
+
+use anyhow::Result;
+
+use super::parallel::unequal_lengths;
+use super::{Block, CpuContext, Split, TaskResult};
+use crate::views::{Elements, In, Strided};
+use crate::{Element, memory};
+
+/// What a task gathers of all its inputs at a time. It stays in a core's own cache.
+const GATHERED_BYTES: usize = 64 << 10;
+
+impl CpuContext {
+    /// As [`parallel_chunks`](Self::parallel_chunks), for elementwise work on inputs with any strides.
+    ///
+    /// `task` gets a piece of each input as a slice, and the same elements of `parts`. A long run of neighbours is read
+    /// where it lies, and the rest is gathered a little at a time. So nothing is copied whole, as the host would for a
+    /// [`Dense`](crate::views::Dense) view.
+    ///
+    /// ```
+    /// # use opdock_sdk::prelude::*;
+    /// fn add(cx: &CpuContext, a: In<f32, Strided>, b: In<f32, Strided>, sum: Out<f32>) -> Result<()> {
+    ///     cx.parallel_pieces(GRAIN, [a, b], sum, |[a, b], sum| {
+    ///         sum.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum = a + b);
+    ///     })
+    /// }
+    /// ```
+    #[inline(always)]
+    pub fn parallel_pieces<T: Element, const N: usize, P: Split, R: TaskResult>(
+        &self,
+        grain: usize,
+        inputs: [In<T, Strided>; N],
+        parts: P,
+        task: impl Fn([&[T]; N], P::Block) -> R + Sync,
+    ) -> Result<()> {
+        const { assert!(N > 0, "there must be an input") };
+        let block = parts.into_block();
+        let length = inputs[0].len();
+        let mut whole: [&[T]; N] = [&[]; N];
+        let mut is_small_and_whole = length < grain.saturating_mul(2) && block.all_lengths(|own| own == length);
+        for (whole, input) in whole.iter_mut().zip(inputs) {
+            match input.without_strides() {
+                Some(all) if all.len() == length => *whole = all,
+                _ => is_small_and_whole = false,
+            }
+        }
+        if is_small_and_whole { task(whole, block).into_result() } else { self.run_pieces(grain, inputs, block, task) }
+    }
+
+    /// Out of line, so that small work pays for none of it.
+    #[inline(never)]
+    #[cold]
+    fn run_pieces<T: Element, const N: usize, B: Block, R: TaskResult>(
+        &self,
+        grain: usize,
+        inputs: [In<T, Strided>; N],
+        block: B,
+        task: impl Fn([&[T]; N], B) -> R + Sync,
+    ) -> Result<()> {
+        let length = inputs[0].len();
+        if inputs.iter().any(|input| input.len() != length) || !block.all_lengths(|own| own == length) {
+            return Err(unequal_lengths());
+        }
+        self.run_chunks(length, grain, block, |chunk, block| {
+            let sources = inputs.map(|input| input.iter_from(chunk.start));
+            in_pieces(sources, chunk.len(), block, |pieces, block| task(pieces, block).into_result())
+        })
+    }
+}
+
+/// Runs `task` on the next `left` elements of the sources, and on all of `rest`.
+fn in_pieces<T: Element, const N: usize, B: Block>(
+    mut sources: [Elements<T>; N],
+    mut left: usize,
+    mut rest: B,
+    task: impl Fn([&[T]; N], B) -> Result<()>,
+) -> Result<()> {
+    let room = (GATHERED_BYTES / N / size_of::<T>()).clamp(1, left.max(1));
+    let mut rooms: [Vec<T>; N] = array::from_fn(|_| Vec::new());
+    for (source, own) in sources.iter().zip(&mut rooms) {
+        if !source.has_long_runs() {
+            *own = memory::filled(room, T::zeroed())?;
+        }
+    }
+    while left > 0 {
+        let count = sources.iter().map(|source| source.suitable_piece(room)).fold(left, usize::min);
+        let mut pieces: [&[T]; N] = [&[]; N];
+        for ((piece, source), room) in pieces.iter_mut().zip(&mut sources).zip(&mut rooms) {
+            *piece = source.next_piece(count, room);
+        }
+        task(pieces, rest.split_off(count, left))?;
+        left -= count;
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Reading and copying tensors that have gaps.
+
+use std::sync::Mutex;
+
+use opdock_sdk::cpu::copy_rows;
+use opdock_sdk::prelude::*;
+use opdock_sdk::testing::{self, Tensor};
+
+#[test]
+fn each_element_meets_its_own_output_once() {
+    for [rows, width] in [[1, 1], [0, 5], [3, 70], [9000, 3], [40, 1000]] {
+        let mut whole = Tensor::new(&[rows, 2 * width], &Vec::from_iter(0..(2 * rows * width) as i64));
+        let [left, right] = whole.split(1, [width; 2]);
+        let mut y = vec![0; rows * width];
+        let task = |[left, right]: [&[i64]; 2], y: &mut [i64]| {
+            assert_eq!([left.len(), right.len()], [y.len(); 2]);
+            y.iter_mut().zip(left).zip(right).for_each(|((y, left), right)| *y += 3 * left - right);
+        };
+        testing::cpu().parallel_pieces(100, [left.input(), right.input()], &mut y[..], task).unwrap();
+
+        let position_in_whole = |at: usize| (at / width * 2 * width + at % width) as i64;
+        assert_eq!(y, Vec::from_iter((0..y.len()).map(|at| 2 * position_in_whole(at) - width as i64)));
+    }
+}
+
+#[test]
+fn long_runs_are_read_where_they_lie() {
+    let mut whole = Tensor::new(&[3, 2000], &[0u8; 6000]);
+    let first = whole.values().as_ptr().addr();
+    let [left, _] = whole.split(1, [1000; 2]);
+    let offsets = Mutex::new(Vec::new());
+    let task = |[piece]: [&[u8]; 1], _| offsets.lock().unwrap().push(piece.as_ptr().addr() - first);
+    testing::cpu().parallel_pieces(GRAIN, [left.input()], &mut [0u8; 3000][..], task).unwrap();
+    assert_eq!(offsets.into_inner().unwrap(), [0, 2000, 4000]);
+}
+
+#[test]
+fn parts_of_different_lengths_are_an_error() {
+    let [two, three] = [2, 3].map(|length| Tensor::new(&[length], &vec![0; length]));
+    for (other, length) in [(&three, 2), (&two, 3)] {
+        let inputs = [two.strided_input(), other.strided_input()];
+        let error = testing::cpu().parallel_pieces(GRAIN, inputs, &mut vec![0; length][..], |_, _| ()).unwrap_err();
+        assert!(error.to_string().contains("differ in length"));
+    }
+}
+
+#[test]
+fn rows_of_any_width_are_copied_and_their_gaps_are_left() {
+    for width in 0..140 {
+        let from = Vec::from_iter((0..3 * width + 4).map(|at| (at % 251) as u8));
+        let mut to = vec![255; 3 * width + 2];
+        copy_rows([3, width], &from, width + 2, &mut to, width + 1);
+        let rows = Vec::from_iter((0..3).map(|row| &from[row * (width + 2)..][..width]));
+        assert_eq!(to, rows.join(&255));
+    }
+}
+
+#[test]
+#[should_panic = "too short for 2 rows of 2"]
+fn a_row_past_the_end_is_not_copied() {
+    copy_rows([2, 2], &[0; 4], 2, &mut [0; 4], usize::MAX);
+}
