@@ -60,7 +60,7 @@ def test_rms_norm(nn, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", ROW_SHAPES[1:])
+@pytest.mark.parametrize("shape", [*ROW_SHAPES[1:], (40_001, 2), (1000, 47)])
 def test_rms_norm_backward(nn, dtype, shape):
     grad, x, weight = normal(dtype, shape, shape, shape[-1:])
     rstd = (x.double().square().mean(-1) + 1e-5).rsqrt().to(torch.promote_types(dtype, torch.float32))
@@ -120,6 +120,16 @@ def test_swiglu_and_its_backward(nn, dtype, shape):
     gate = gate * 4
     assert_near(nn.swiglu(gate, up), swiglu(gate.double(), up.double()), 4)
     for actual, exact in zip(nn.swiglu_backward(grad, gate, up), gradients(swiglu, grad, gate, up), strict=True):
+        assert_near(actual, exact, 16, exact.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [5, 300])
+def test_swiglu_of_the_halves_of_a_fused_tensor(nn, dtype, width):
+    fused, grad = normal(dtype, (500, 2 * width), (width, 500))
+    gate, up = fused.chunk(2, 1)
+    assert_near(nn.swiglu(gate, up), swiglu(gate.double(), up.double()), 4)
+    for actual, exact in zip(nn.swiglu_backward(grad.T, gate, up), gradients(swiglu, grad.T, gate, up), strict=True):
         assert_near(actual, exact, 16, exact.abs().max())
 
 

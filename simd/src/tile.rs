@@ -82,12 +82,17 @@ impl<W: VectorReal> Tile<W> {
     /// Sets each column's result to its largest element, and gives the results. One is unspecified if its column has a NaN.
     pub fn maxima(&mut self) -> &mut [W] {
         vectorize!(simd => self.reduce::<_, Maximum>(simd));
-        &mut self.results[..self.length / self.height]
+        self.results()
     }
 
     /// Sets each column's result to its sum, and gives the results.
     pub fn sums(&mut self) -> &mut [W] {
         vectorize!(simd => self.reduce::<_, Sum>(simd));
+        self.results()
+    }
+
+    /// Gives the results to be written, for [`spread`](Self::spread) to repeat values that come from elsewhere.
+    pub fn results(&mut self) -> &mut [W] {
         &mut self.results[..self.length / self.height]
     }
 

@@ -19,7 +19,7 @@ fn axpb() -> CustomOp {
     CustomOp::new("axpb")
         .description("Computes `alpha * x + z + k`.")
         .input(Arg::new("x"))
-        .input(Arg::new("z").like("x"))
+        .input(Arg::new("z").like("x").any_strides())
         .output(Arg::new("y").like("x").reuses("x"))
         .params::<AxpbParams>()
         .independent_along(["..."])
@@ -27,9 +27,9 @@ fn axpb() -> CustomOp {
         .compute(Cuda, kernels!(axpb_cuda))
 }
 
-fn axpb_cpu(cx: &CpuContext, x: InOut<f32>, z: In<f32>, p: &AxpbParams) -> Result<()> {
+fn axpb_cpu(cx: &CpuContext, x: InOut<f32>, z: In<f32, Strided>, p: &AxpbParams) -> Result<()> {
     let (alpha, k) = (p.alpha, p.k as f32);
-    cx.parallel_chunks(GRAIN, (x, z), move |_, (x, z)| x.zip_map(z, |x, z| alpha * x + z + k))
+    cx.parallel_pieces(GRAIN, [z], x, move |[z], x| x.zip_map(z, |x, z| alpha * x + z + k))
 }
 
 fn axpb_cuda(cx: &CudaContext, x: CudaInOut<f32>, z: CudaIn<f32>, p: &AxpbParams) -> Result<()> {

@@ -1,8 +1,14 @@
 //! A list of inputs with any strides, and a shape hook.
 
+use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
+use opdock_sdk::views::Elements;
+use opdock_simd::Caches;
 
 opdock_sdk::register!(concat);
+
+/// Pieces with fewer elements are copied many at a time.
+const SHORT_PIECE: usize = 32;
 
 params! {
     struct ConcatParams {
@@ -42,27 +48,92 @@ fn concat_shape(cx: &Infer, p: &ConcatParams) -> Result<Shape> {
 fn concat_cpu<T: Element>(cx: &CpuContext, xs: &[In<T, Strided>], y: Out<T>, p: &ConcatParams) -> Result<()> {
     let axis = y.axis(p.axis)?;
     let [_, size, inner] = y.around(axis);
-    // Each row of `y` has one piece of each input.
-    let row = (size * inner).max(1);
+    let joint = Joint { xs, axis, inner, row: (size * inner).max(1) };
+    let has_no_gaps = xs.iter().all(|x| x.as_contiguous().is_some());
+    if has_no_gaps && joint.row >= SHORT_PIECE * xs.len() {
+        return cx.parallel_chunks(2 * GRAIN, y, |chunk, y| joint.fill_in_order(chunk.start, y));
+    }
+    // Each input makes a pass over a block, which stays in the cache meanwhile.
+    let block = (Caches::get().first / 2 / size_of::<T>()).max(4 * joint.row);
     // An element of a transposed input may cost a cache miss.
-    let cost = if xs.iter().all(|x| x.as_contiguous().is_some()) { 1 } else { 8 };
-    cx.parallel_chunks(2 * grain(cost), y, |chunk, y| {
-        let (skipped, mut start) = (chunk.start % row, 0);
+    cx.parallel_chunks(if has_no_gaps { GRAIN } else { GRAIN / 2 }, y, |chunk, y| {
+        y.chunks_mut(block).zip(chunk.step_by(block)).try_for_each(|(y, first)| joint.fill_by_input(first, y))
+    })
+}
+
+/// The result as rows, each with one piece of each input.
+struct Joint<'a, T> {
+    xs: &'a [In<'a, T, Strided>],
+    axis: usize,
+    /// The elements in one slice along the axis.
+    inner: usize,
+    row: usize,
+}
+
+impl<T: Element> Joint<'_, T> {
+    /// Writes the elements of the result from position `first` on, front to back. No input may have gaps.
+    fn fill_in_order(&self, first: usize, mut y: &mut [T]) {
+        let (mut row, mut skipped) = (first / self.row, first % self.row);
+        while !y.is_empty() {
+            for x in self.xs {
+                let width = x.shape()[self.axis] * self.inner;
+                let piece = &x.as_contiguous().expect("it has no gaps")[row * width..][..width][skipped.min(width)..];
+                let to;
+                (to, y) = y.split_at_mut(y.len().min(piece.len()));
+                to.copy_from_slice(&piece[..to.len()]);
+                skipped = skipped.saturating_sub(width);
+            }
+            row += 1;
+        }
+    }
+
+    /// The same, one input after another, which suits short pieces and any strides.
+    fn fill_by_input(&self, first: usize, y: &mut [T]) -> Result<()> {
+        let Self { xs, axis, inner, row } = *self;
+        let (skipped, mut start) = (first % row, 0);
         let (first_row, later_rows) = y.split_at_mut(y.len().min(row - skipped));
+        let rows = later_rows.len() / row;
+        let (whole_rows, last_row) = later_rows.split_at_mut(rows * row);
         for x in xs.iter().filter(|x| !x.is_empty()) {
             let (mut elements, width) = (x.iter(), x.shape()[axis] * inner);
-            let before_chunk = chunk.start / row * width + skipped.saturating_sub(start).min(width);
-            if before_chunk > 0 {
-                elements.nth(before_chunk - 1);
-            }
+            skip(&mut elements, first / row * width + skipped.saturating_sub(start).min(width));
             let [from, to] = [start, start + width].map(|end| end.saturating_sub(skipped).min(first_row.len()));
             elements.read(&mut first_row[from..to]);
-            let mut whole_rows = later_rows.chunks_exact_mut(row);
-            whole_rows.by_ref().for_each(|y| elements.read(&mut y[start..start + width]));
-            let last_row = whole_rows.into_remainder();
+            if rows > 0 {
+                copy_pieces(x, &mut elements, [rows, width], &mut whole_rows[start..], row)?;
+            }
             let [from, to] = [start, start + width].map(|end| end.min(last_row.len()));
             elements.read(&mut last_row[from..to]);
             start += width;
         }
-    })
+        Ok(())
+    }
+}
+
+/// Copies the next pieces of `x` to the starts of rows that are `stride` apart.
+fn copy_pieces<T: Element>(
+    x: &In<T, Strided>,
+    elements: &mut Elements<T>,
+    shape @ [rows, width]: [usize; 2],
+    to: &mut [T],
+    stride: usize,
+) -> Result<()> {
+    if let Some(all) = x.as_contiguous() {
+        copy_rows(shape, &all[all.len() - elements.len()..], width, to, stride);
+        skip(elements, rows * width);
+    } else if width < SHORT_PIECE {
+        let mut gathered = memory::filled(rows * width, T::zeroed())?;
+        elements.read(&mut gathered);
+        copy_rows(shape, &gathered, width, to, stride);
+    } else {
+        to.chunks_mut(stride).for_each(|to| elements.read(&mut to[..width]));
+    }
+    Ok(())
+}
+
+/// Passes `count` elements in one step.
+pub fn skip<T: Element>(elements: &mut Elements<T>, count: usize) {
+    if count > 0 {
+        elements.nth(count - 1);
+    }
 }

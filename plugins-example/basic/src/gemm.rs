@@ -1,25 +1,31 @@
 //! A safe face for the `matrixmultiply` crate, on the host's threads.
 
+use std::ops::Range;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
 use opdock_sdk::prelude::*;
 
-/// A matrix over a slice that holds all of it.
+/// An input of two axes, or its transpose.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
-    elements: &'a [T],
+    tensor: In<'a, T, Strided>,
     shape: [usize; 2],
-    strides: [usize; 2],
+    strides: [isize; 2],
 }
 
 impl<'a, T: Element> Matrix<'a, T> {
-    pub fn new(tensor: In<'a, T>) -> Self {
-        let shape = tensor.dims();
-        Self { elements: tensor.as_slice(), shape, strides: [shape[1], 1] }
+    pub fn new(tensor: In<'a, T, Strided>) -> Self {
+        Self { tensor, shape: tensor.dims(), strides: tensor.strides() }
     }
 
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();
         self
+    }
+
+    fn address(&self, row: usize, column: usize) -> *const T {
+        self.tensor.as_ptr().wrapping_offset(row as isize * self.strides[0] + column as isize * self.strides[1])
     }
 }
 
@@ -39,8 +45,8 @@ impl Gemm for f64 {
     const GEMM: GemmFn<Self> = matrixmultiply::dgemm;
 }
 
-/// Each block packs all of `b` again, which fewer rows would not repay.
-const MIN_BLOCK_ROWS: usize = 64;
+/// Each block packs all of one factor again, which fewer rows or columns would not repay.
+const MIN_BLOCK: usize = 32;
 
 /// The rows, columns and depth of one call of the library, between which a cancelled op can stop. The last two are the sizes
 /// that it cuts a product into anyway.
@@ -66,20 +72,26 @@ fn gemm<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix<T>, c: Out
         return Ok(());
     }
     let scale = T::from_f64(scale);
-    let ([a_down, a_across], [b_down, b_across]) = (a.strides.map(|s| s as isize), b.strides.map(|s| s as isize));
-    cx.parallel_rows(m, grain(k * n / 16).max(MIN_BLOCK_ROWS), c, |rows, c| {
+    let ([a_down, a_across], [b_down, b_across]) = (a.strides, b.strides);
+    // The longer side of `c` is cut, so that the factor which every block packs is the smaller one.
+    let (long, short) = (m.max(n), m.min(n));
+    // The library pads a thin tile to about 16 rows and columns.
+    let blocks = (long / grain(k * short.max(16) / 16).max(MIN_BLOCK)).clamp(1, cx.thread_count());
+    let block = long.div_ceil(blocks).next_multiple_of(16);
+    let c = AtomicPtr::new(c.into_slice().as_mut_ptr());
+    cx.parallel_each((0..long).step_by(block), |start| {
+        let own = start..long.min(start + block);
+        let (rows, columns) = if m >= n { (own, 0..n) } else { (0..m, own) };
         let mut meter = cx.work_meter();
-        for (down, m) in tiles(rows.len(), TILE[0]) {
-            for (across, width) in tiles(n, TILE[1]) {
-                for (along, k) in tiles(k, TILE[2]) {
-                    // The library pads a thin tile to about 16 rows and columns.
+        for (down, m) in tiles(rows, TILE[0]) {
+            for (across, width) in tiles(columns.clone(), TILE[1]) {
+                for (along, k) in tiles(0..k, TILE[2]) {
                     meter.add(m.max(16) * k * width.max(16) / 16)?;
-                    let a = a.elements[(rows.start + down) * a.strides[0] + along * a.strides[1]..].as_ptr();
-                    let b = b.elements[along * b.strides[0] + across * b.strides[1]..].as_ptr();
-                    let (c, kept) =
-                        (c[down * n + across..].as_mut_ptr(), if adds || along > 0 { T::ONE } else { T::ZERO });
-                    // SAFETY: this tile of `a` is [m, k] and that of `b` is [k, width], each within its slice. That of `c` is
-                    // [m, width], within this block, whose rows are `n` apart.
+                    let (a, b) = (a.address(down, along), b.address(along, across));
+                    let c = c.load(Ordering::Relaxed).wrapping_add(down * n + across);
+                    let kept = if adds || along > 0 { T::ONE } else { T::ZERO };
+                    // SAFETY: this tile of `a` is [m, k] and that of `b` is [k, width], each within its matrix. That of `c`,
+                    // whose rows are `n` apart, is [m, width]. It lies in this block, which no other task has.
                     unsafe {
                         T::GEMM(m, k, width, scale, a, a_down, a_across, b, b_down, b_across, kept, c, n as isize, 1);
                     }
@@ -91,6 +103,6 @@ fn gemm<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix<T>, c: Out
 }
 
 /// The start and length of each tile along an axis.
-fn tiles(size: usize, tile: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..size).step_by(tile).map(move |start| (start, tile.min(size - start)))
+fn tiles(range: Range<usize>, tile: usize) -> impl Iterator<Item = (usize, usize)> {
+    range.clone().step_by(tile).map(move |start| (start, tile.min(range.end - start)))
 }

@@ -16,8 +16,8 @@ params! {
 fn matmul_scale() -> CustomOp {
     CustomOp::new("matmul_scale")
         .description("Multiplies two matrices, and scales the product.")
-        .input(Arg::new("a").shape("[m, k]"))
-        .input(Arg::new("b").dtype_of("a").shape("[k, n]"))
+        .input(Arg::new("a").shape("[m, k]").any_strides())
+        .input(Arg::new("b").dtype_of("a").shape("[k, n]").any_strides())
         .output(Arg::new("c").dtype_of("a").shape("[m, n]").summed())
         .params::<MatmulParams>()
         .independent_along(["m", "n", "k"])
@@ -27,7 +27,13 @@ fn matmul_scale() -> CustomOp {
         .backward("matmul_scale_backward")
 }
 
-fn matmul_scale_cpu<T: Gemm>(cx: &CpuContext, a: In<T>, b: In<T>, c: Out<T>, p: &MatmulParams) -> Result<()> {
+fn matmul_scale_cpu<T: Gemm>(
+    cx: &CpuContext,
+    a: In<T, Strided>,
+    b: In<T, Strided>,
+    c: Out<T>,
+    p: &MatmulParams,
+) -> Result<()> {
     multiply(cx, p.scale, Matrix::new(a), Matrix::new(b), c)
 }
 
@@ -49,9 +55,9 @@ fn matmul_scale_cuda(
 fn matmul_scale_backward() -> CustomOp {
     CustomOp::new("matmul_scale_backward")
         .description("The gradients of `matmul_scale`.")
-        .input(Arg::new("grad_c").shape("[m, n]"))
-        .input(Arg::new("a").dtype_of("grad_c").shape("[m, k]"))
-        .input(Arg::new("b").dtype_of("grad_c").shape("[k, n]"))
+        .input(Arg::new("grad_c").shape("[m, n]").any_strides())
+        .input(Arg::new("a").dtype_of("grad_c").shape("[m, k]").any_strides())
+        .input(Arg::new("b").dtype_of("grad_c").shape("[k, n]").any_strides())
         .output(Arg::new("grad_a").like("a").optional().summed())
         .output(Arg::new("grad_b").like("b").optional().summed())
         .params::<MatmulParams>()
@@ -62,9 +68,9 @@ fn matmul_scale_backward() -> CustomOp {
 
 fn matmul_scale_backward_cpu<T: Gemm>(
     cx: &CpuContext,
-    grad_c: In<T>,
-    a: In<T>,
-    b: In<T>,
+    grad_c: In<T, Strided>,
+    a: In<T, Strided>,
+    b: In<T, Strided>,
     grad_a: Option<Out<T>>,
     grad_b: Option<Out<T>>,
     p: &MatmulParams,
@@ -82,11 +88,11 @@ fn matmul_scale_double_backward() -> CustomOp {
     let gradient = |name, of, like| Arg::new(name).gradient_of(of).like(like).optional();
     CustomOp::new("matmul_scale_double_backward")
         .description("The gradients of `matmul_scale_backward`.")
-        .input(Arg::new("grad_c").shape("[m, n]"))
-        .input(Arg::new("a").dtype_of("grad_c").shape("[m, k]"))
-        .input(Arg::new("b").dtype_of("grad_c").shape("[k, n]"))
-        .input(gradient("d_grad_a", "grad_a", "a"))
-        .input(gradient("d_grad_b", "grad_b", "b"))
+        .input(Arg::new("grad_c").shape("[m, n]").any_strides())
+        .input(Arg::new("a").dtype_of("grad_c").shape("[m, k]").any_strides())
+        .input(Arg::new("b").dtype_of("grad_c").shape("[k, n]").any_strides())
+        .input(gradient("d_grad_a", "grad_a", "a").any_strides())
+        .input(gradient("d_grad_b", "grad_b", "b").any_strides())
         .output(gradient("d_grad_c", "grad_c", "grad_c").summed())
         .output(gradient("d_a", "a", "a").summed())
         .output(gradient("d_b", "b", "b").summed())
@@ -98,11 +104,11 @@ fn matmul_scale_double_backward() -> CustomOp {
 #[allow(clippy::too_many_arguments, reason = "a kernel takes each of its op's tensors")]
 fn matmul_scale_double_backward_cpu<T: Gemm>(
     cx: &CpuContext,
-    grad_c: In<T>,
-    a: In<T>,
-    b: In<T>,
-    d_grad_a: Option<In<T>>,
-    d_grad_b: Option<In<T>>,
+    grad_c: In<T, Strided>,
+    a: In<T, Strided>,
+    b: In<T, Strided>,
+    d_grad_a: Option<In<T, Strided>>,
+    d_grad_b: Option<In<T, Strided>>,
     d_grad_c: Option<Out<T>>,
     d_a: Option<Out<T>>,
     d_b: Option<Out<T>>,

@@ -1,7 +1,9 @@
 //! Quantized dtypes, whose scale and zero point a dtype hook sets.
 
+use opdock_sdk::bytemuck::cast_slice_mut;
 use opdock_sdk::prelude::*;
-use opdock_simd::vectorize;
+use opdock_simd::fearless_simd::{Bytes as _, i32x16};
+use opdock_simd::prelude::*;
 
 opdock_sdk::register!(quantize, dequantize);
 
@@ -19,7 +21,7 @@ params! {
 fn quantize() -> CustomOp {
     CustomOp::new("quantize")
         .description("Stores `round(x / scale) + zero_point` as quint8, with ties to even. NaN becomes the zero point.")
-        .input(Arg::new("x"))
+        .input(Arg::new("x").any_strides())
         .output(Arg::new("q").shape_of("x"))
         .params::<QuantizeParams>()
         .infer_dtype(quantized_type)
@@ -40,16 +42,27 @@ fn quantized_type(_: &Infer, p: &QuantizeParams) -> Result<ElementType> {
 /// `round_ties_even` and `as`, that vectorizes on any CPU.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-fn quantize_cpu(cx: &CpuContext, x: In<f32>, q: Out<QUInt8>) -> Result<()> {
+fn quantize_cpu(cx: &CpuContext, x: In<f32, Strided>, q: Out<QUInt8>) -> Result<()> {
     let (scale, zero_point) = (q.scale() as f32, q.zero_point());
-    cx.parallel_chunks(GRAIN, (x, q), move |_, (x, q)| {
-        vectorize!(_ => for (q, x) in q.iter_mut().zip(x) {
-            let steps = x / scale;
-            let steps = if steps.is_nan() { 0.0 } else { steps.clamp(-256.0, 256.0) };
-            let rounded = (steps + ROUNDER).to_bits().cast_signed() - ROUNDER.to_bits().cast_signed();
-            *q = QUInt8::saturating_from(rounded + zero_point);
+    let q: &mut [u8] = cast_slice_mut(q.into_slice());
+    cx.parallel_pieces(GRAIN, [x], q, move |[x], q| {
+        vectorize!(simd => {
+            let (whole, rest) = x.as_chunks::<{ f32::LANES }>();
+            let (for_whole, for_rest) = q.as_chunks_mut::<{ f32::LANES }>();
+            let (scale, zero_point) = (f32::splat(simd, scale.into()), i32x16::splat(simd, zero_point));
+            for (q, x) in for_whole.iter_mut().zip(whole) {
+                lanes::store(simd, rounded(lanes::load(simd, x) / scale) + zero_point, q);
+            }
+            lanes::store(simd, rounded(lanes::load(simd, rest) / scale) + zero_point, for_rest);
         });
     })
+}
+
+/// The nearest integer, or for a huge value one that is large and has its sign. NaN gives zero.
+#[inline(always)]
+fn rounded<S: Simd>(steps: Vector<f32, S>) -> i32x16<S> {
+    let bits = (steps + ROUNDER).bitcast::<i32x16<S>>().max(0);
+    steps.simd_eq(steps).select(bits - ROUNDER.to_bits().cast_signed(), i32x16::splat(steps.simd, 0))
 }
 
 fn dequantize() -> CustomOp {

@@ -1,7 +1,9 @@
 //! A list of outputs, whose length comes from a param.
 
-use opdock_sdk::bytemuck::{cast_slice, cast_slice_mut};
+use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
+
+use crate::concat::skip;
 
 opdock_sdk::register!(split);
 
@@ -17,7 +19,7 @@ params! {
 fn split() -> CustomOp {
     CustomOp::new("split")
         .description("Cuts a tensor along an axis, into pieces of the given sizes.")
-        .input(Arg::new("x"))
+        .input(Arg::new("x").any_strides())
         .output(Arg::new("parts").dtype_of("x").length_of("sizes"))
         .params::<SplitParams>()
         .infer_shape(split_shapes)
@@ -40,51 +42,71 @@ fn split_shapes(cx: &Infer, p: &SplitParams) -> Result<Vec<Shape>> {
     Ok(p.sizes.iter().map(part).collect())
 }
 
-fn split_cpu<T: Element>(cx: &CpuContext, x: In<T>, parts: Outputs<Out<T>>, p: &SplitParams) -> Result<()> {
+/// From this many elements, a row of a part repays a search and a copy of its own.
+const LONG_ROW: usize = 256;
+
+fn split_cpu<T: Element>(cx: &CpuContext, x: In<T, Strided>, parts: Outputs<Out<T>>, p: &SplitParams) -> Result<()> {
     let axis = x.axis(p.axis)?;
     let [_, size, inner] = x.around(axis);
-    let (bytes, step) = (cast_slice(&x), inner * size_of::<T>());
+    let mut whole = x.as_contiguous();
     let mut start = 0;
     for part in parts.filter(|part| !part.is_empty()) {
-        let width = part.shape()[axis] * step;
-        let copy = match width {
-            2 => copy_short_rows::<2>,
-            4 => copy_short_rows::<4>,
-            8 => copy_short_rows::<8>,
-            16 => copy_short_rows::<16>,
-            _ => copy_rows,
-        };
-        copy(cx, &bytes[start..], size * step, width, cast_slice_mut(part.into_slice()))?;
+        let (stride, width) = (size * inner, part.shape()[axis] * inner);
+        if whole.is_none() && width < LONG_ROW.min(stride) {
+            let copy = cx.scratch(x.len())?;
+            gather_rows(cx, x, 0, stride, stride, copy)?;
+            whole = Some(copy);
+        }
+        match whole {
+            Some(x) => copy_part(cx, &x[start..], stride, width, part.into_slice())?,
+            None => gather_rows(cx, x, start, stride, width, part.into_slice())?,
+        }
         start += width;
     }
     Ok(())
 }
 
-/// Copies the `width` bytes that start at each multiple of `stride`.
-fn copy_rows(cx: &CpuContext, from: &[u8], stride: usize, width: usize, to: &mut [u8]) -> Result<()> {
-    cx.parallel_chunks(8 * GRAIN, to, |chunk, mut to| {
-        let (mut row, mut column) = (chunk.start / width, chunk.start % width);
-        while !to.is_empty() {
-            let piece;
-            (piece, to) = to.split_at_mut(to.len().min(width - column));
-            piece.copy_from_slice(&from[row * stride + column..][..piece.len()]);
-            row += 1;
-            column = 0;
-        }
+/// Copies the `width` elements that follow `start` in each row of `stride`.
+fn gather_rows<T: Element>(
+    cx: &CpuContext,
+    x: In<T, Strided>,
+    start: usize,
+    stride: usize,
+    width: usize,
+    to: &mut [T],
+) -> Result<()> {
+    let [stride, width] = if width == stride { [to.len(); 2] } else { [stride, width] };
+    cx.parallel_chunks(GRAIN / 2, to, |chunk, to| {
+        for_each_piece(chunk.start, stride, width, to, |at, piece| {
+            let mut elements = x.iter();
+            skip(&mut elements, start + at);
+            elements.read(piece);
+        });
     })
 }
 
-/// The same, where a call of `memcpy` for each row would cost more than the copy.
-fn copy_short_rows<const WIDTH: usize>(
-    cx: &CpuContext,
-    from: &[u8],
-    stride: usize,
-    _: usize,
-    to: &mut [u8],
-) -> Result<()> {
-    cx.parallel_rows(to.len() / WIDTH, GRAIN, to, |rows, to| {
-        for (row, to) in rows.zip(to.as_chunks_mut::<WIDTH>().0) {
-            to.copy_from_slice(&from[row * stride..][..WIDTH]);
-        }
+/// The same for an input with no gaps, of which `from` begins with the first such row.
+fn copy_part<T: Element>(cx: &CpuContext, from: &[T], stride: usize, width: usize, to: &mut [T]) -> Result<()> {
+    let [stride, width] = if width == stride { [to.len(); 2] } else { [stride, width] };
+    if width < LONG_ROW {
+        return cx.parallel_rows(to.len() / width, grain(width.div_ceil(2)), to, |rows, to| {
+            copy_rows([rows.len(), width], &from[rows.start * stride..], stride, to, width);
+        });
+    }
+    cx.parallel_chunks(8 * GRAIN / size_of::<T>(), to, |chunk, to| {
+        for_each_piece(chunk.start, stride, width, to, |at, piece| piece.copy_from_slice(&from[at..][..piece.len()]));
     })
+}
+
+/// Cuts `to`, which begins at position `first` in rows of `width`, at their ends. `copy` gets each piece, with its position
+/// in rows of `stride`.
+fn for_each_piece<T>(first: usize, stride: usize, width: usize, mut to: &mut [T], copy: impl Fn(usize, &mut [T])) {
+    let (mut row, mut column) = (first / width, first % width);
+    while !to.is_empty() {
+        let piece;
+        (piece, to) = to.split_at_mut(to.len().min(width - column));
+        copy(row * stride + column, piece);
+        row += 1;
+        column = 0;
+    }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use opdock_simd::VectorFloat;
+use opdock_sdk::prelude::*;
+use opdock_simd::prelude::*;
 
 /// Cuts the positions `range`, in a matrix with rows of `width`, at the ends of rows. Gives each row with its columns.
 pub fn row_pieces(range: Range<usize>, width: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
@@ -27,7 +28,7 @@ pub fn piece<'a, T>(matrix: &'a [T], width: usize, row: usize, columns: &Range<u
 
 /// How many columns are worth a task of their own, if it goes down `height` rows. A narrower strip wastes the cache.
 pub fn column_grain(height: usize) -> usize {
-    opdock_sdk::cpu::grain(height).max(256)
+    grain(height).max(256)
 }
 
 /// This many elements stay in the first-level cache from one pass to the next.
@@ -39,6 +40,20 @@ pub const BATCH_ROWS: usize = 16;
 /// How many elements of rows this wide go through each pass together. The CPU overlaps their long chains of arithmetic.
 pub fn batch_length(width: usize) -> usize {
     BATCH.next_multiple_of(width).min(BATCH_ROWS * width)
+}
+
+/// A row this long has left the cache by its second pass anyway, so threads may as well share it.
+pub const LONG_ROW: usize = 8 * GRAIN;
+
+/// The dot product of two long rows. Their segments are fixed, so it is the same on any number of threads.
+pub fn long_dot<T: VectorFloat>(cx: &CpuContext, a: &[T], b: &[T]) -> Result<f64> {
+    let mut sums = memory::filled(a.len().div_ceil(GRAIN), 0.0)?;
+    cx.parallel_rows(sums.len(), 1, &mut sums[..], |segments, sums| {
+        for (total, segment) in sums.iter_mut().zip(a.chunks(GRAIN).zip(b.chunks(GRAIN)).skip(segments.start)) {
+            *total = vectorize!(simd => sum(simd, segment, |(a, b)| a * b));
+        }
+    })?;
+    Ok(sums.iter().sum())
 }
 
 /// A step down a strip costs as much as this many elements, besides its own.

@@ -10,8 +10,8 @@ opdock_sdk::register!(swiglu, swiglu_backward, swiglu_double_backward);
 fn swiglu() -> CustomOp {
     CustomOp::new("swiglu")
         .description("Multiplies `up` by the SiLU of `gate`.")
-        .input(Arg::new("gate").dtypes(FLOATS).description("What goes through the activation."))
-        .input(Arg::new("up").like("gate").description("What is gated."))
+        .input(Arg::new("gate").dtypes(FLOATS).any_strides().description("What goes through the activation."))
+        .input(Arg::new("up").like("gate").any_strides().description("What is gated."))
         .output(Arg::new("y").like("gate"))
         .independent_along(["..."])
         .autocast(Autocast::Widest)
@@ -23,9 +23,9 @@ fn swiglu() -> CustomOp {
 fn swiglu_backward() -> CustomOp {
     CustomOp::new("swiglu_backward")
         .description("The gradients of swiglu.")
-        .input(Arg::new("grad_y").dtypes(FLOATS))
-        .input(Arg::new("gate").like("grad_y"))
-        .input(Arg::new("up").like("gate"))
+        .input(Arg::new("grad_y").dtypes(FLOATS).any_strides())
+        .input(Arg::new("gate").like("grad_y").any_strides())
+        .input(Arg::new("up").like("gate").any_strides())
         .output(Arg::new("grad_gate").like("gate").optional())
         .output(Arg::new("grad_up").like("up").optional())
         .independent_along(["..."])
@@ -50,40 +50,48 @@ fn swiglu_double_backward() -> CustomOp {
         .compute(Cpu, kernels!(swiglu_double_backward_cpu: f32, f64, f16, bf16))
 }
 
-fn swiglu_cpu<T: VectorFloat>(cx: &CpuContext, gate: In<T>, up: In<T>, y: Out<T>) -> Result<()> {
+fn swiglu_cpu<T: VectorFloat>(cx: &CpuContext, gate: In<T, Strided>, up: In<T, Strided>, y: Out<T>) -> Result<()> {
     let total = y.len();
-    cx.parallel_chunks(GRAIN / 2, (gate, up, y), |_, (gate, up, y)| {
-        Writer::scope(y, total, |y| {
-            vectorize!(simd => map(simd, (gate, up), y, |(gate, up)| gate / (exp(-gate) + T::Wide::ONE) * up));
-        });
-    })
+    cx.parallel_pieces(GRAIN / 2, [gate, up], y, |[gate, up], y| write_swiglu(gate, up, y, total))
+}
+
+/// `y` is a part of an output of `total` elements.
+fn write_swiglu<T: VectorFloat>(gate: &[T], up: &[T], y: &mut [T], total: usize) {
+    Writer::scope(y, total, |y| {
+        vectorize!(simd => map(simd, (gate, up), y, |(gate, up)| gate / (exp(-gate) + T::Wide::ONE) * up));
+    });
 }
 
 fn swiglu_backward_cpu<T: VectorFloat>(
     cx: &CpuContext,
-    grad_y: In<T>,
-    gate: In<T>,
-    up: In<T>,
+    grad_y: In<T, Strided>,
+    gate: In<T, Strided>,
+    up: In<T, Strided>,
     grad_gate: Option<Out<T>>,
     grad_up: Option<Out<T>>,
 ) -> Result<()> {
-    if let Some(grad_up) = grad_up {
-        // The op is linear in `up`.
-        swiglu_cpu(cx, gate, grad_y, grad_up)?;
-    }
-    let Some(grad_gate) = grad_gate else { return Ok(()) };
-    let total = grad_gate.len();
-    cx.parallel_chunks(GRAIN / 2, (grad_y, gate, up, grad_gate), |_, (grad_y, gate, up, grad_gate)| {
-        Writer::scope(grad_gate, total, |grad_gate| {
-            vectorize!(simd => {
-                let one = T::splat(simd, 1.0);
-                map(simd, (grad_y, gate, up), grad_gate, |(grad_y, gate, up)| {
-                    let sigmoid = one / (one + exp(-gate));
-                    grad_y * up * sigmoid * (one + gate * (one - sigmoid))
+    let total = gate.len();
+    cx.parallel_pieces(
+        GRAIN / 4,
+        [grad_y, gate, up],
+        (grad_gate, grad_up),
+        |[grad_y, gate, up], (grad_gate, grad_up)| {
+            if let Some(grad_up) = grad_up {
+                // The op is linear in `up`.
+                write_swiglu(gate, grad_y, grad_up, total);
+            }
+            let Some(grad_gate) = grad_gate else { return };
+            Writer::scope(grad_gate, total, |grad_gate| {
+                vectorize!(simd => {
+                    let one = T::splat(simd, 1.0);
+                    map(simd, (grad_y, gate, up), grad_gate, |(grad_y, gate, up)| {
+                        let sigmoid = one / (one + exp(-gate));
+                        grad_y * up * sigmoid * (one + gate * (one - sigmoid))
+                    });
                 });
             });
-        });
-    })
+        },
+    )
 }
 
 /// `grad_gate` is `grad_y * up * silu'(gate)`, and `grad_up` is `grad_y * silu(gate)`. `u` and `v` are their gradients.

@@ -1,11 +1,8 @@
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
-use super::RmsParams;
-use crate::layout::{BATCH, BATCH_ROWS, Walk, batch_length};
-
-/// A row this long has left the cache by its second pass anyway, so threads may as well share it.
-const LONG_ROW: usize = 8 * GRAIN;
+use super::{RmsParams, repeated_weight};
+use crate::layout::{BATCH, BATCH_ROWS, LONG_ROW, Walk, batch_length, long_dot};
 
 pub fn cpu<T: VectorFloat>(
     cx: &CpuContext,
@@ -58,7 +55,7 @@ pub fn cpu<T: VectorFloat>(
             return Ok(());
         }
         for (x, y) in x.chunks(width).zip(y.chunks_mut(width)) {
-            let factor = next_factor(parallel_sum_of_squares(cx, x)?);
+            let factor = next_factor(long_dot(cx, x, x)?);
             cx.parallel_chunks(GRAIN, (x, weight, y), |_, (x, weight, y)| {
                 Writer::scope(y, total, |y| vectorize!(simd => scale(simd, x, factor, weight, y)));
             })?;
@@ -81,10 +78,7 @@ fn short_rows<T: VectorFloat>(
     eps: f64,
 ) -> Result<()> {
     let (mut tile, mut y) = (Tile::try_new([width, 1], x.len())?, Writer::cached(y));
-    let mut weights = memory::filled(tile.capacity(), T::ONE)?;
-    if let Some(weight) = weight {
-        weights.iter_mut().zip(weight.iter().cycle()).for_each(|(repeated, weight)| *repeated = *weight);
-    }
+    let weights = repeated_weight(weight, tile.capacity())?;
     vectorize!(simd => for x in x.chunks(tile.capacity()) {
         map(simd, x, &mut Writer::cached(tile.refill(x.len())), |x| x * x);
         let factors: &mut [T::Wide] = tile.sums();
@@ -95,15 +89,6 @@ fn short_rows<T: VectorFloat>(
         map(simd, (x, tile.spread().1, &weights[..x.len()]), &mut y, |(x, factor, weight)| x * factor * weight);
     });
     Ok(())
-}
-
-/// The segments are fixed, so the sum is the same on any number of threads.
-fn parallel_sum_of_squares<T: VectorFloat>(cx: &CpuContext, x: &[T]) -> Result<f64> {
-    let mut sums = memory::filled(x.len().div_ceil(GRAIN), 0.0)?;
-    cx.parallel_each(x.chunks(GRAIN).zip(&mut sums), |(x, total)| {
-        *total = vectorize!(simd => sum(simd, x, |x| x * x));
-    })?;
-    Ok(sums.iter().sum())
 }
 
 #[inline(always)]

@@ -39,6 +39,15 @@ fn output_dtypes(cx: &Infer) -> Result<Vec<DType>> {
     Ok(vec![x, if x == DType::F64 { DType::F64 } else { DType::F32 }])
 }
 
+/// A weight for each of `length` elements of short rows.
+fn repeated_weight<T: Float>(weight: Option<&[T]>, length: usize) -> Result<Vec<T>> {
+    let mut weights = memory::filled(length, T::ONE)?;
+    if let Some(weight) = weight {
+        weights.iter_mut().zip(weight.iter().cycle()).for_each(|(repeated, weight)| *repeated = *weight);
+    }
+    Ok(weights)
+}
+
 fn rms_norm_backward() -> CustomOp {
     CustomOp::new("rms_norm_backward")
         .description("The gradients of rms_norm.")

@@ -4,7 +4,7 @@ use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
 use super::SoftmaxParams;
-use crate::layout::{FOLD, STEP_DOWN, Walk, column_grain, piece, row_pieces, strips, unfold};
+use crate::layout::{FOLD, LONG_ROW, STEP_DOWN, Walk, column_grain, long_dot, piece, row_pieces, strips, unfold};
 
 pub fn cpu<T: VectorFloat>(
     cx: &CpuContext,
@@ -29,6 +29,7 @@ pub fn cpu<T: VectorFloat>(
         region!(cx, "last axis", {
             match walk {
                 Walk::Tiles(shape) => tiles(cx, grad_y, y, grad_x, shape),
+                _ if height >= LONG_ROW => long_rows(cx, grad_y, y, grad_x, height),
                 _ => rows(cx, grad_y, y, grad_x, height),
             }
         })
@@ -59,11 +60,27 @@ fn rows<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T]
     cx.parallel_rows(total / width, grain(width), (grad_y, y, grad_x), |_, (grad_y, y, grad_x)| {
         Writer::scope(grad_x, total, |grad_x| {
             vectorize!(simd => for row in grad_y.chunks(width).zip(y.chunks(width)) {
-                let dot = T::splat(simd, sum(simd, row, |(grad_y, y)| grad_y * y));
-                map(simd, row, grad_x, |(grad_y, y)| (grad_y - dot) * y);
+                write_with_dot(simd, row, sum(simd, row, |(grad_y, y)| grad_y * y), grad_x);
             });
         });
     })
+}
+
+fn long_rows<T: VectorFloat>(cx: &CpuContext, grad_y: &[T], y: &[T], grad_x: &mut [T], width: usize) -> Result<()> {
+    let total = y.len();
+    for ((grad_y, y), grad_x) in grad_y.chunks(width).zip(y.chunks(width)).zip(grad_x.chunks_mut(width)) {
+        let dot = long_dot(cx, grad_y, y)?;
+        cx.parallel_chunks(GRAIN, (grad_y, y, grad_x), |_, (grad_y, y, grad_x)| {
+            Writer::scope(grad_x, total, |grad_x| vectorize!(simd => write_with_dot(simd, (grad_y, y), dot, grad_x)));
+        })?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn write_with_dot<S: Simd, T: VectorFloat>(simd: S, row: (&[T], &[T]), dot: f64, grad_x: &mut Writer<T>) {
+    let dot = T::splat(simd, dot);
+    map(simd, row, grad_x, |(grad_y, y)| (grad_y - dot) * y);
 }
 
 fn folded<T: VectorFloat>(
