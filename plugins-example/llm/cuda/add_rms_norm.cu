@@ -116,16 +116,6 @@ __device__ void add_rms_norm_staged(const Tensors<T>& all, const RowTile& tile, 
     fetched.write_results(all, weights, eps);
 }
 
-template <class T>
-__device__ void add_rms_norm_by_crews(const Tensors<T>& all, float* board, i64 rows, i64 d, unsigned width, float eps) {
-    const auto piece = [&](i64 tile) { return RowPiece(board, tile, rows, d, width); };
-    Stage kept;
-    const T* weights = piece(0).fetch_columns(kept, all.weight);
-    each_round(RowPiece::tiles(rows), kept,
-               [&](Stage stage, i64 tile) { return Fetched<T, RowPiece>(stage, piece(tile), all); },
-               [&](const auto& fetched) { fetched.write_results(all, weights, eps); });
-}
-
 #define ADD_RMS_NORM(T)                                                                            \
     extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                      \
     add_rms_norm_##T(T* __restrict__ x, const RowAxes x_axes, T* __restrict__ residual,            \
@@ -148,7 +138,7 @@ __device__ void add_rms_norm_by_crews(const Tensors<T>& all, float* board, i64 r
     add_rms_norm_crews_##T(T* x, const RowAxes x_axes, T* residual, const RowAxes residual_axes,   \
                            const T* weight, float* board, i64 rows, i64 d, i64 width, float eps) { \
         const Tensors<T> all = {x, residual, weight, x_axes, residual_axes};                       \
-        add_rms_norm_by_crews(all, board, rows, d, width, eps);                                    \
+        norm_by_crews<Fetched<T, RowPiece>>(all, board, rows, d, width, eps);                      \
     }
 
 FOR_EACH_DTYPE(ADD_RMS_NORM)

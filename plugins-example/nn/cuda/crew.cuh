@@ -96,3 +96,14 @@ struct RowPiece : RowTile {
 
     __device__ i64 own_start() const { return start + (i64)threadIdx.y * length; }
 };
+
+// A norm of long rows. Each block keeps its columns of `all.weight`, and `Fetched` brings and finishes each of its pieces.
+template <class Fetched, class Tensors>
+__device__ void norm_by_crews(const Tensors& all, float* board, i64 rows, i64 d, unsigned width, float eps) {
+    const auto piece = [&](i64 tile) { return RowPiece(board, tile, rows, d, width); };
+    Stage kept;
+    const auto* weights = piece(0).fetch_columns(kept, all.weight);
+    each_round(RowPiece::tiles(rows), kept,
+               [&](Stage stage, i64 tile) { return Fetched(stage, piece(tile), all); },
+               [&](const Fetched& fetched) { fetched.write_results(all, weights, eps); });
+}

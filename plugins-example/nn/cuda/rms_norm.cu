@@ -83,16 +83,6 @@ __device__ void rms_norm_staged(const Tensors<T>& all, const RowTile& tile, floa
     fetched.write_results(all, weights, eps);
 }
 
-template <class T>
-__device__ void rms_norm_by_crews(const Tensors<T>& all, float* board, i64 rows, i64 d, unsigned width, float eps) {
-    const auto piece = [&](i64 tile) { return RowPiece(board, tile, rows, d, width); };
-    Stage kept;
-    const T* weights = piece(0).fetch_columns(kept, all.weight);
-    each_round(RowPiece::tiles(rows), kept,
-               [&](Stage stage, i64 tile) { return Fetched<T, RowPiece>(stage, piece(tile), all); },
-               [&](const auto& fetched) { fetched.write_results(all, weights, eps); });
-}
-
 #define RMS_NORM(T)                                                                                   \
     extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                         \
     rms_norm_##T(const T* __restrict__ x, const T* __restrict__ weight, T* __restrict__ y,            \
@@ -110,7 +100,8 @@ __device__ void rms_norm_by_crews(const Tensors<T>& all, float* board, i64 rows,
     extern "C" __global__ void __launch_bounds__(CREW_THREADS, 1)                                     \
     rms_norm_crews_##T(const T* x, const T* weight, T* y, float* rstd, float* board, i64 rows, i64 d, \
                        i64 width, float eps) {                                                        \
-        rms_norm_by_crews<T>({x, weight, y, rstd}, board, rows, d, width, eps);                       \
+        const Tensors<T> all = {x, weight, y, rstd};                                                  \
+        norm_by_crews<Fetched<T, RowPiece>>(all, board, rows, d, width, eps);                         \
     }
 
 FOR_EACH_DTYPE(RMS_NORM)
