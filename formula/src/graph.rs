@@ -53,11 +53,13 @@ pub enum Op {
     Mean,
     RowMax,
 
-    // Pairs of the above, which only a `Program` has: `MulAdd` is `a * b + c`, and `Dot` is the sum of `a * b`.
+    // Chains of the above, which only a `Program` has: `MulAdd` is `a * b + c`, and `Dot` is the sum of `a * b`.
     MulAdd,
     MulMul,
     AddMul,
     SubMul,
+    MulMulAdd,
+    SubMulAdd,
     SubExp,
     Dot,
     /// `sigmoid(a) * b * c`, as in the gated activations.

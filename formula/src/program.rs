@@ -164,6 +164,8 @@ fn fuse(nodes: &mut [Node], outputs: &[Output]) {
                 (Op::Sigmoid, Op::MulMul) if at < 2 => Op::Gate,
                 (Op::Add, Op::Mul) => Op::AddMul,
                 (Op::Sub, Op::Mul) => Op::SubMul,
+                (Op::Mul, Op::MulAdd) if at < 2 => Op::MulMulAdd,
+                (Op::Sub, Op::MulAdd) if at < 2 => Op::SubMulAdd,
                 (Op::Sub, Op::Exp) => Op::SubExp,
                 (Op::Mul, Op::Sum) if inner.operands.iter().all(|&id| nodes[id].level == Level::Element) => Op::Dot,
                 _ => return None,

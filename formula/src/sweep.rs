@@ -39,6 +39,7 @@ pub struct Alignment {
 }
 
 /// One visit to every row. The rows are in groups, over each of which the `summed` outputs are added up.
+#[derive(Clone)]
 pub struct Sweep {
     pub variant: Variant,
     /// They number the groups.

@@ -48,7 +48,7 @@ def assert_like_torch(formulas, name, inputs):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("name", REFERENCES)
 def test_results_and_gradients(formulas, name, dtype):
-    for shape in [(7,), (3, 2, 33), (300, 64), (40, 1031), (17, 20_000), (2, 140_001), (0, 5), (5, 0)]:
+    for shape in [(7,), (3, 2, 33), (700, 3), (300, 64), (40, 1031), (17, 20_000), (2, 140_001), (0, 5), (5, 0)]:
         assert_like_torch(formulas, name, arguments(name, shape, dtype))
 
 
@@ -73,6 +73,7 @@ def test_strided_inputs_are_read_where_they_lie(formulas, name):
     ]
     for layout in layouts:
         assert_like_torch(formulas, name, [layout(each) for each in arguments(name, (5, 3, 48))])
+        assert_like_torch(formulas, name, [layout(each) for each in arguments(name, (90, 2, 5))])
     assert all(each["any_strides"] for op in formulas.manifest["ops"] for each in op["inputs"])
 
 

@@ -8,6 +8,7 @@ use std::slice;
 
 use opdock_sdk::{Float, Real};
 use opdock_simd::Inputs;
+use opdock_simd::fearless_simd::SimdBase;
 use opdock_simd::prelude::*;
 use opdock_simd::raw::stream;
 
@@ -78,7 +79,7 @@ pub unsafe fn put<S: Simd, T: VectorFloat>(simd: S, vector: Vector<T, S>, to: *m
 /// One run of an elementwise op.
 pub struct Loop {
     /// An op that has fewer ignores the others.
-    pub operands: [Operand; 3],
+    pub operands: [Operand; 4],
     /// It may be one of the operands.
     pub result: Operand,
     pub streams: bool,
@@ -111,6 +112,7 @@ macro_rules! each {
 pub fn converts(op: Op) -> bool {
     op.reduces()
         || matches!(op, Op::Add | Op::Sub | Op::Mul | Op::MulAdd | Op::MulMul | Op::AddMul | Op::SubMul | Op::SubExp)
+        || matches!(op, Op::MulMulAdd | Op::SubMulAdd)
 }
 
 /// # Safety
@@ -125,6 +127,8 @@ pub unsafe fn apply<T: VectorFloat<Lane: Lane>>(op: Op, run: &Loop) {
         Op::MulMul => each!(run, T, |simd, a, b, c| a * b * c),
         Op::AddMul => each!(run, T, |simd, a, b, c| (a + b) * c),
         Op::SubMul => each!(run, T, |simd, a, b, c| (a - b) * c),
+        Op::MulMulAdd => each!(run, T, |simd, a, b, c, d| (a * b).mul_add(c, d)),
+        Op::SubMulAdd => each!(run, T, |simd, a, b, c, d| (a - b).mul_add(c, d)),
         Op::SubExp => each!(run, T, |simd, a, b| exp(a - b)),
         // SAFETY: the caller vouches for the loop.
         _ => unsafe { apply_to_lanes::<T::Lane>(op, run) },
@@ -199,6 +203,12 @@ pub unsafe fn reduce<T: VectorFloat<Lane: Lane>>(op: Op, run: &Reduction, totals
 }
 
 fn dot_rows<A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(a: &[A], b: &[B], run: &Reduction, totals: &mut [f64]) {
+    if run.width < A::LANES {
+        return vectorize!(simd => for (start, total) in (0..).step_by(run.width).zip(totals) {
+            let products = lanes::load(simd, &a[start..]) * lanes::load(simd, &b[start..]);
+            *total += first_lanes::<_, A>(simd, products, run.width, 0.0).reduce_sum().to_f64();
+        });
+    }
     vectorize!(simd => {
         let ahead = Cell::new(run.ahead);
         for (row, total) in a.chunks(run.width).zip(b.chunks(run.width)).zip(totals) {
@@ -211,9 +221,27 @@ fn dot_rows<A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(a: &[A], b: &[B], ru
 }
 
 fn reduce_rows<T: VectorFloat>(op: Op, values: &[T], width: usize, totals: &mut [f64]) {
+    if width < T::LANES {
+        return vectorize!(simd => for (start, total) in (0..).step_by(width).zip(totals) {
+            let row = first_lanes::<_, T>(simd, lanes::load(simd, &values[start..]), width, op.neutral());
+            let result = match op {
+                Op::RowMax if row.is_nan().any_true() => f64::NAN,
+                Op::RowMax => row.reduce_max().to_f64(),
+                _ => row.reduce_sum().to_f64(),
+            };
+            *total = combine(op, *total, result);
+        });
+    }
     vectorize!(simd => for (row, total) in values.chunks(width).zip(totals) {
         *total = combine(op, *total, if op == Op::RowMax { largest(simd, row) } else { sum(simd, row, |a| a) });
     });
+}
+
+/// A short row is loaded with the rows after it, which is quicker than padding it. Then `neutral` takes their place.
+#[inline(always)]
+fn first_lanes<S: Simd, T: VectorFloat>(simd: S, vector: Vector<T, S>, count: usize, neutral: f64) -> Vector<T, S> {
+    let is_kept = <Vector<T, S> as SimdBase<S>>::Mask::from_bitmask(simd, (1 << count) - 1);
+    is_kept.select(vector, T::splat(simd, neutral))
 }
 
 /// NaN if any value is. There must be a value.

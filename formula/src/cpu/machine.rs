@@ -4,7 +4,7 @@
 //! has room for the largest chunk or tile and a vector more, which is the reason for most `unsafe` below.
 
 use std::ops::Range;
-use std::slice;
+use std::{array, slice};
 
 use opdock_sdk::prelude::*;
 use opdock_simd::raw::PIECE;
@@ -262,7 +262,7 @@ impl<'a, W: Lane> Machine<'a, W> {
                 Step::Apply { op, ref operands, to } => {
                     let last = operands.len() - 1;
                     let run = Loop {
-                        operands: [operand(operands[0]), operand(operands[last.min(1)]), operand(operands[last])],
+                        operands: array::from_fn(|at| operand(operands[at.min(last)])),
                         result: operand(to),
                         streams: self.sources[to].streams,
                         rows: chunk.loop_rows,

@@ -30,6 +30,9 @@ use crate::sweep::{Sweep, offset};
 /// The columns of a unit, where rows are split.
 const SEGMENT: usize = 8192;
 
+/// A tile with fewer elements takes longer to begin than to compute.
+const TINY_TILE: usize = 64;
+
 /// Of this many tiles, a sum over rows is kept in the type of the lanes. Then it moves to an `f64`.
 const TILES_PER_RUN: usize = 32;
 
@@ -37,6 +40,8 @@ const TILES_PER_RUN: usize = 32;
 pub type Codes = Cache<(Variant, bool), Code>;
 
 pub fn run(cx: &CpuContext, codes: &Codes, call: &Call, sweep: &Sweep, program: &Program) -> Result<()> {
+    let reordered = with_longer_tiles(sweep);
+    let sweep = reordered.as_ref().unwrap_or(sweep);
     let units = Units::new(sweep, program);
     let split = units.segments > 1;
     let code = &codes.get_or_make((sweep.variant, split), || Ok(Code::new(program, sweep.variant, split)))?;
@@ -47,6 +52,17 @@ pub fn run(cx: &CpuContext, codes: &Codes, call: &Call, sweep: &Sweep, program: 
         DType::F16 => job.run(Routines::of::<f16>()),
         _ => job.run(Routines::of::<bf16>()),
     }
+}
+
+/// A tile ends with the innermost axis. Where that leaves it tiny, the longest axis had better be the innermost.
+fn with_longer_tiles(sweep: &Sweep) -> Option<Sweep> {
+    let (longest, _) = sweep.inner.iter().enumerate().max_by_key(|(_, axis)| axis.size)?;
+    let last = sweep.inner.len() - 1;
+    (longest != last && sweep.innermost().size.saturating_mul(sweep.width()) < TINY_TILE).then(|| {
+        let mut reordered = sweep.clone();
+        reordered.inner.swap(longest, last);
+        reordered
+    })
 }
 
 /// A unit is one segment of the rows in one part of a group.

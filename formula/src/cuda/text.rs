@@ -216,6 +216,8 @@ impl Text {
             (Op::MulMul, &[a, b, c]) => self.chain(Op::Mul, &[a, b], Op::Mul, &[c]),
             (Op::AddMul, &[a, b, c]) => self.chain(Op::Add, &[a, b], Op::Mul, &[c]),
             (Op::SubMul, &[a, b, c]) => self.chain(Op::Sub, &[a, b], Op::Mul, &[c]),
+            (Op::MulMulAdd, &[a, b, c, d]) => self.chain(Op::Mul, &[a, b], Op::MulAdd, &[c, d]),
+            (Op::SubMulAdd, &[a, b, c, d]) => self.chain(Op::Sub, &[a, b], Op::MulAdd, &[c, d]),
             (Op::Gate, &[a, b, c]) => self.chain(Op::Sigmoid, &[a], Op::MulMul, &[b, c]),
             (Op::SubExp, _) => self.chain(Op::Sub, operands, Op::Exp, &[]),
             _ => unreachable!("{op:?} is no elementwise op"),
