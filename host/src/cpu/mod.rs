@@ -8,9 +8,12 @@ pub(crate) mod threads;
 
 use std::time::{Duration, Instant};
 
-/// Polls briefly before a thread goes to sleep, because waking one costs more than a small kernel does.
+/// Waking a thread costs about this much, which is more than a small kernel does.
+const BRIEFLY: Duration = Duration::from_micros(50);
+
+/// Polls briefly before a thread goes to sleep.
 pub(crate) fn spin_for<T>(poll: impl FnMut() -> Option<T>) -> Option<T> {
-    spin_within(Duration::from_micros(50), poll)
+    spin_within(BRIEFLY, poll)
 }
 
 fn spin_within<T>(patience: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
@@ -22,8 +25,13 @@ fn spin_within<T>(patience: Duration, mut poll: impl FnMut() -> Option<T>) -> Op
             }
             std::hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() > patience {
+        let waited = start.get_or_insert_with(Instant::now).elapsed();
+        if waited > patience {
             return None;
+        }
+        if waited > BRIEFLY {
+            // The thread that it waits for may need this very core.
+            std::thread::yield_now();
         }
     }
 }
