@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
+"""A model's argument and result for its KV cache. The transformers that Python 3.10 gets has the longer name."""
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_SHAPE: dict[str, Any] = {

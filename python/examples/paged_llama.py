@@ -184,9 +184,9 @@ def decode_stock(stock: Any, prompt: list[int]) -> Iterator[Tensor]:
     """The logits of each greedy step."""
     tokens, cache = prompt, None
     while True:
-        output = stock(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
+        output = stock(torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **{llamas.CACHE: cache})
         logits = output.logits[0, -1]
-        tokens, cache = [int(logits.argmax())], output.cache
+        tokens, cache = [int(logits.argmax())], output[llamas.CACHE]
         yield logits
 
 

@@ -63,8 +63,9 @@ def decode(models: list[Any], prompt: torch.Tensor, count: int) -> list[tuple[li
     seconds: list[list[float]] = [[] for _ in models]
     for turn in range(count - 1):
         for at in sorted(range(len(models)), reverse=turn % 2 == 1):
+            cache = {llamas.CACHE: steps[at][llamas.CACHE]}
             start = time.perf_counter()
-            steps[at] = models[at](torch.tensor([tokens[at][-1:]]), cache=steps[at].cache)
+            steps[at] = models[at](torch.tensor([tokens[at][-1:]]), **cache)
             tokens[at].append(int(steps[at].logits[0, -1].argmax()))
             seconds[at].append(time.perf_counter() - start)
     return [(each, 1 / sorted(times)[len(times) // 2]) for each, times in zip(tokens, seconds, strict=True)]

@@ -27,6 +27,10 @@ if sys.dont_write_bytecode:
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+IS_STRESS = "OPDOCK_STRESS" in os.environ
+HAS_JAX = sys.version_info >= (3, 11)
+needs_jax = pytest.mark.skipif(not HAS_JAX, reason="version: JAX 0.10 needs Python 3.11")
+
 
 def library(name):
     return PLUGIN_DIR / f"lib{name}.so"

@@ -9,22 +9,22 @@ from pathlib import Path
 import pytest
 
 import opdock
-import opdock.jax
 import opdock.onnx
 import opdock.testing
 import opdock.torch
-from conftest import ROOT
+from conftest import HAS_JAX, ROOT
 from opdock._errors import make_error
 
 NAMES = {
     opdock: "Cancellation Error Op Plugin Quantized Registration Tensor TensorSpec get_num_threads inspect load "
     "load_bytes set_num_threads",
     opdock.cuda: "Traffic emulate is_emulated take_traffic to_device",
-    opdock.jax: "TARGET Functions functions",
     opdock.onnx: "register translations",
     opdock.testing: "check",
     opdock.torch: "register",
 }
+if HAS_JAX:
+    NAMES[opdock.jax] = "TARGET Functions functions"
 KINDS = {
     (TypeError,): "WrongType NoKernel",
     (ValueError,): "WrongValue Limit",

@@ -6,13 +6,18 @@ import sys
 
 import pytest
 
-from conftest import PLUGIN_DIR, ROOT
+from conftest import PLUGIN_DIR, ROOT, needs_jax
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def case(page):
+    uses_jax = any("import jax" in block for block in BLOCK.findall(page.read_text()))
+    return pytest.param(page, id=page.name, marks=[needs_jax] if uses_jax else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES])
 def test_page(page, tmp_path):
     text = page.read_text()
     # Each line keeps its number, so that a traceback points into the page.

@@ -9,8 +9,9 @@ import pytest
 from jax import grad, jit, vmap
 
 import opdock
-import opdock.jax
-from conftest import PLUGIN_DIR, library
+from conftest import PLUGIN_DIR, library, needs_jax
+
+pytestmark = needs_jax
 
 
 def _functions(name):
@@ -278,3 +279,12 @@ def test_shard_map_and_export(in_child):
     """
     in_child(from_python + in_another_process)
     in_child(from_c + in_another_process)
+
+
+def test_a_jax_that_is_too_old_is_refused(in_child):
+    in_child("""
+        import jax, pytest
+        jax.__version__, jax.__version_info__ = "0.6.2", (0, 6, 2)
+        with pytest.raises(opdock.Error, match=r"needs JAX 0.10 or later, .* this is JAX 0.6.2"):
+            opdock.jax.functions(load("nn"))
+    """)

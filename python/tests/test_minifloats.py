@@ -29,6 +29,8 @@ def test_every_fp8_widens_as_in_torch(cases, kind):
 
 @pytest.mark.parametrize("kind", FP8)
 def test_floats_round_to_fp8_as_in_torch(cases, kind):
+    if kind == "e8m0" and torch.__version__ < "2.16":
+        pytest.skip("version: an older torch rounds up what lies just above 2^-127")
     expected = torch.from_numpy(FLOATS).to(FP8[kind]).view(torch.uint8).numpy()
     assert_array_equal(cases.to_minifloat(FLOATS, kind=kind), expected, strict=True)
 

@@ -106,7 +106,8 @@ def test_vmap_gives_what_a_loop_would(function, shapes, dims, count):
         [x if dim is None else x.select(dim, at) for x, dim in zip(inputs, dims, strict=True)] for at in range(4)
     ]
     expected = torch.utils._pytree.tree_map(lambda *each: torch.stack(each), *(function(*each) for each in samples))
-    with warnings.catch_warnings(action="error"), Calls() as calls:
+    with warnings.catch_warnings(), Calls() as calls:
+        warnings.simplefilter("error")
         assert_close(vmap(function, dims)(*inputs), expected)
     assert len(calls.names) == count
 

@@ -4,8 +4,10 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
-from conftest import ROOT
+from conftest import ROOT, needs_jax
 from opdock import _native
+
+pytestmark = needs_jax
 
 INCLUDE = f"-I{find_spec('jaxlib').submodule_search_locations[0]}/include"
 NAMES_IN_XLA = {"bool": "PRED", "bfloat": "BF", "float": "F", "uint": "U", "int": "S", "complex": "C", "_": ""}

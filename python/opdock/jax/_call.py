@@ -19,6 +19,11 @@ from .._plugin import Op, _Build
 from .._schema import Argument
 from ._sharding import vary_alike
 
+if jax.__version_info__ < (0, 10):
+    raise make_error(
+        "Unsupported", f"opdock.jax needs JAX 0.10 or later, which needs Python 3.11, and this is JAX {jax.__version__}"
+    )
+
 TARGET = "opdock"
 """The name of the custom call, which `jax.export` must be told to allow."""
 
