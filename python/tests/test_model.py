@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from conftest import ROOT, library
+from conftest import IS_STRESS, ROOT, library
 
 EXAMPLES = ROOT / "python/examples"
 T5 = "google-t5/t5-small"
@@ -117,6 +117,7 @@ def download_t5():
     return Path(paths[0]).parent
 
 
+@pytest.mark.skipif(not IS_STRESS, reason="slow: it downloads a model, and trains it")
 def test_t5_translates_and_learns_as_stock_on_its_real_weights(nn):
     folder = download_t5()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

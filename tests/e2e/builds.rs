@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use opdock_host::{ErrorKind, Host};
-use opdock_tests::{assert_error, call, library, load, repository, skip, vector};
+use opdock_tests::{assert_error, call, library, load, quick_or, repository, skip, vector};
 
 /// Builds `assorted` of the workspace at `root` in a target folder that these tests keep for themselves.
 fn build(mut cargo: Command, root: &Path, target: &str, profile: &str, flags: &[&str]) -> PathBuf {
@@ -34,7 +34,7 @@ fn in_release() {
 
 #[test]
 fn with_lto_stripped_and_aborting_on_panic() {
-    let settings = ["lto=true", "strip=true", "panic='abort'", "opt-level=1"]
+    let settings = ["lto=true", "strip=true", "panic='abort'", quick_or("opt-level=0", "opt-level=1")]
         .map(|each| format!("--config=profile.release.{each}"));
     let flags: Vec<_> = settings.iter().map(String::as_str).chain(["--no-default-features"]).collect();
     let path = build(Command::new(env!("CARGO")), repository(), "lto", "release", &flags);

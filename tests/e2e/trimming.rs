@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 
 use opdock_host::ErrorKind::Trimmed;
 use opdock_host::Host;
-use opdock_tests::{artifact, assert_error, bind, call, library, load, repository, tensor, vector};
+use opdock_tests::{artifact, assert_error, bind, call, library, load, quick_or, repository, tensor, vector};
 use serde_json::{Value, json};
 
 fn opdock() -> Command {
@@ -36,9 +36,12 @@ fn assert_fails(command: &mut Command, cause: &str) {
     assert!(output.status.code() == Some(1) && stderr.contains(cause), "{}: {stderr}", output.status);
 }
 
-fn trim(files: &[&Path]) -> Command {
+fn trim(fixture: &str, files: &[&Path]) -> Command {
     let mut build = opdock();
-    build.args(["build", "tests/fixtures/signatures", "--keep"]).args(files);
+    // The full build comes first, and must not replace the library that other tests are loading.
+    build.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("trimming"));
+    build.arg("build").arg(Path::new("tests/fixtures").join(fixture)).args(quick_or(Some("--debug"), None));
+    build.arg("--keep").args(files);
     build
 }
 
@@ -85,7 +88,8 @@ fn a_trimmed_build_runs_what_was_used_and_says_what_was_not() {
     fs::write(&usage, format!("\u{feff}{}", fs::read_to_string(&usage).unwrap().replace('\n', "\r\n"))).unwrap();
     fs::write(&saved, bind("signatures::describe", []).save().to_bytes().unwrap()).unwrap();
 
-    let build = |files: &[&Path]| PathBuf::from(stdout(trim(files).output().unwrap()).lines().last().unwrap());
+    let build =
+        |files: &[&Path]| PathBuf::from(stdout(trim("signatures", files).output().unwrap()).lines().last().unwrap());
     let (from_usage, from_both) = (build(&[&usage]), build(&[&usage, &saved]));
     let plugin = load(&Host::new(), &from_usage).unwrap();
     let op = |name| plugin.op(name).unwrap().bind([]).unwrap();
@@ -118,7 +122,7 @@ fn a_trimmed_build_keeps_kernels_that_are_newer_than_abi_1_0() {
     run.args(["-itarget=samples/llm.safetensors:weight", "-ix=samples/llm.safetensors:weight"]);
     stdout(run.output().unwrap());
 
-    let built = stdout(opdock().args(["build", "tests/fixtures/inference", "--keep"]).arg(&usage).output().unwrap());
+    let built = stdout(trim("inference", &[&usage]).output().unwrap());
     let plugin = load(&Host::new(), built.lines().last().unwrap()).unwrap();
     let (assign, mut target) = (plugin.op("assign").unwrap(), vector(&[0.0f32]));
     assert_eq!(assign.schema().kernels.iter().filter(|kernel| !kernel.trimmed).count(), 1);
@@ -141,6 +145,6 @@ fn a_file_that_keeps_nothing_is_refused() {
         (foreign, "nn::softmax"),
     ] {
         fs::write(&file, text).unwrap();
-        assert_fails(&mut trim(&[&file]), cause);
+        assert_fails(&mut trim("signatures", &[&file]), cause);
     }
 }

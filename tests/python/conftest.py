@@ -82,6 +82,12 @@ def opdock(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def mypy_cache(monkeypatch, request):
+    """Keeps mypy's cache for this test's next run. It takes half a minute to read the frameworks' types."""
+    monkeypatch.setenv("MYPY_CACHE_DIR", str(ROOT / "target/mypy-cache" / request.node.name))
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

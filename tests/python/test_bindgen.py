@@ -64,7 +64,7 @@ def test_rust_wrappers_are_clean_and_call_ops(opdock, build_tricky):
     assert "running 0 tests" in succeeds("rustdoc", "--test", *flags, "lib.rs")
 
 
-def test_python_modules_are_clean_and_call_ops(opdock, build_tricky):
+def test_python_modules_are_clean_and_call_ops(opdock, build_tricky, mypy_cache):
     files = generate(opdock, "python", "{}_ops.py")
     for settings in [["--isolated"], ["--config", opdock.root / "ruff.toml"]]:
         succeeds(sys.executable, "-m", "ruff", "check", *settings, *files)

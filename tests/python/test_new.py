@@ -22,6 +22,9 @@ def test_a_new_crate_is_clean_passes_and_runs(opdock, monkeypatch, name, flags):
     crate = Path("a folder", name)
     opdock("new", name, *flags)
     os.renames(name, crate)
+    # These files are as old as the command that held them, so cargo need not build again what an earlier run has built.
+    for file in crate.rglob("*"):
+        os.utime(file, (opdock.binary.stat().st_mtime,) * 2)
     # The workspace's lock file and release folder save building most dependencies again.
     shutil.copy(opdock.root / "Cargo.lock", crate)
     monkeypatch.setenv("CARGO_TARGET_DIR", str(opdock.root / "target"))

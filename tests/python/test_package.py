@@ -47,7 +47,7 @@ def script(path, text):
     return os.path.abspath(path)
 
 
-def test_a_wheel_installs_imports_and_has_types(opdock):
+def test_a_wheel_installs_imports_and_has_types(opdock, mypy_cache):
     opdock.bare_crate("Bare-ops", version="1.2.3-rc.1")
     Path("Bare-ops/LICENSE.txt").write_text("Ours")
     wheel = opdock("package", "Bare-ops", "-o", "out/dist").stdout.strip()

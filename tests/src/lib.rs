@@ -12,7 +12,7 @@ pub use build::{artifact, compile_c, library, repository};
 pub use child::{in_child, in_child_with, under_valgrind};
 pub use isolation::{children, descriptors, eventually, is_alive, isolation, load_isolated, unruly};
 pub use skip::skip;
-pub use stress::{quick_or, resident_bytes};
+pub use stress::{is_stress, quick_or, resident_bytes};
 
 use opdock_host::{BoundOp, Element, Error, ErrorKind, Host, Plugin, Tensor, Value};
 

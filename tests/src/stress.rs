@@ -1,8 +1,13 @@
-//! Tests that have a quick form, and a long one that `scripts/stress` asks for.
+//! Slow tests, and the long forms of quick ones, which `scripts/stress` asks for.
+
+/// Whether `OPDOCK_STRESS` is set.
+pub fn is_stress() -> bool {
+    std::env::var_os("OPDOCK_STRESS").is_some()
+}
 
 /// `long` if `OPDOCK_STRESS` is set.
 pub fn quick_or<T>(quick: T, long: T) -> T {
-    if std::env::var_os("OPDOCK_STRESS").is_some() { long } else { quick }
+    if is_stress() { long } else { quick }
 }
 
 /// The bytes of this process's own memory that are in use, without files and shared memory.

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use opdock_host::{DType, Device, Tensor, Value, cuda};
-use opdock_tests::{tensor, vector};
+use opdock_tests::{is_stress, skip, tensor, vector};
 
 use super::examples::{floats, scattered, written_by};
 use super::placed::{DTYPES, widened};
@@ -143,6 +143,9 @@ fn results() -> Results {
 
 #[test]
 fn the_emulator_gives_the_devices_results() {
+    if !is_stress() {
+        return skip("slow: it runs every example kernel twice more");
+    }
     on_cuda(|| {
         if let Some(path) = env::var_os(RESULTS) {
             cuda::emulate().unwrap();
