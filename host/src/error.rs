@@ -123,7 +123,7 @@ impl Error {
     #[cold]
     #[doc(hidden)]
     pub fn about(mut self, role: &str, name: &str) -> Self {
-        if self.kind() == ErrorKind::DeviceFault {
+        if matches!(self.kind(), ErrorKind::DeviceFault | ErrorKind::Cancelled | ErrorKind::TimedOut) {
             return self;
         }
         Arc::make_mut(&mut self.0).argument = Some(name.into());

@@ -74,6 +74,17 @@ impl<'a> CallOptions<'a> {
         while tasks.run_one(0) {}
     }
 
+    /// As [`parallel_for`](Self::parallel_for) for the host's own work, which ends early if the call is cancelled.
+    pub(crate) fn share(&self, count: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.parallel_for(count, &|index| {
+            if self.check_cancellation().is_ok() {
+                task(index);
+            }
+        });
+        // A cancellation is for good, so this fails if any task was left out.
+        self.check_cancellation()
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         self.executor.map_or_else(threads::num_threads, |executor| executor.thread_count().max(1))
     }

@@ -7,11 +7,13 @@ pub mod dlpack;
 pub mod dtypes;
 mod flat;
 mod keywords;
+mod sparse;
 mod template;
 
 pub use bindings::{Bindings, Params, bind_params};
 pub use flat::FlatOp;
 pub use keywords::{is_python_keyword, python_keywords};
+pub use sparse::sparse_view;
 pub use template::Template;
 
 pub use crate::call::KeptShortcut;

@@ -34,9 +34,11 @@ impl Call<'_> {
         if let Operand::Unallocated(_) = output {
             let allocated = lock(&self.by_kernel).get_mut(index).and_then(Option::take);
             let mut tensor = allocated.ok_or_else(|| error!(Contract, "the kernel did not allocate it"))?;
-            let blame =
-                |failure: Error| failure.with_kind(ErrorKind::Contract).within("the kernel wrote a wrong structure");
-            tensor.finish_structure().map_err(blame)?;
+            let blame = |failure: Error| match failure.kind() {
+                ErrorKind::Cancelled | ErrorKind::TimedOut => failure,
+                _ => failure.with_kind(ErrorKind::Contract).within("the kernel wrote a wrong structure"),
+            };
+            tensor.finish_structure(&|count, task| self.asked.options.share(count, task)).map_err(blame)?;
             *output = Operand::Owned(tensor);
         }
         if let Operand::Owned(result) = output

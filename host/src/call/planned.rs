@@ -8,16 +8,19 @@ use super::shortcut::Shortcut;
 use super::{cuda, fast_paths, outlines};
 use crate::error::Result;
 use crate::ffi::Launcher;
-use crate::plan::{Plan, Request};
+use crate::plan::{Plan, QuantizedInputs, Request};
 use crate::plugin::Binding;
 use crate::{BoundOp, CallOptions, Describe, Outputs, Tensor};
 
 #[derive(Default)]
 pub(super) struct Planned {
     pub(super) plan: Plan,
+    quantized: QuantizedInputs,
     /// Both are made ready when the plan is first run, unless its plugin is isolated.
     launcher: Option<Launcher>,
     pub(super) shortcut: Option<Shortcut>,
+    /// That of a plan which keys cannot tell. Only a call that is known to be the planned one may be offered to it.
+    unkeyed_shortcut: Option<Shortcut>,
     is_ready: bool,
     /// What the launcher was made for. A new plan that agrees in this keeps it.
     launches: Launches,
@@ -37,13 +40,20 @@ impl Planned {
     pub(super) fn remake(&mut self, op: &BoundOp, request: Request<'_, impl Describe, impl Describe>) -> Result<()> {
         self.is_ready = false;
         self.shortcut = None;
-        outlines::remake(&mut self.plan, op, request)
+        self.unkeyed_shortcut = None;
+        self.quantized.forget();
+        outlines::remake(&mut self.plan, op, request)?;
+        if !self.plan.is_reusable() {
+            self.quantized.note(op, request);
+        }
+        Ok(())
     }
 
     /// Whether this can stand for a new plan of `request`.
     #[inline]
     pub(super) fn answers(&self, op: &BoundOp, request: Request<'_, impl Describe, impl Describe>) -> bool {
-        fast_paths::fast_paths_are_on() && self.plan.answers(op, request)
+        fast_paths::fast_paths_are_on()
+            && (self.plan.answers(op, request) || self.quantized.answer(&self.plan, op, request))
     }
 
     /// Gets the kernel ready, and builds the op's state, if this is the first time.
@@ -69,19 +79,20 @@ impl Planned {
         Ok(())
     }
 
-    /// Offers a call to the plan's shortcut. A plan that cannot be reused gets one for this call alone.
+    /// Offers a call to the plan's shortcut. A plan that keys cannot tell gets one here.
     ///
     /// # Safety
     /// As for [`call`](Self::call).
     #[inline]
     pub(super) unsafe fn offer_shortcut(&mut self, asked: Asked<'_>) -> Option<Result<Outputs<Tensor>>> {
-        let mut for_this_call;
         let shortcut = if self.plan.is_reusable() {
             &mut self.shortcut
         } else {
-            // SAFETY: the caller vouches that this is the planned call, and the shortcut ends with it.
-            for_this_call = unsafe { Shortcut::new(&self.plan, asked.op.id(), self.launcher.as_ref()?) };
-            &mut for_this_call
+            if self.unkeyed_shortcut.is_none() {
+                // SAFETY: only this function runs it, and each caller vouches that its call is the planned one.
+                self.unkeyed_shortcut = unsafe { Shortcut::new(&self.plan, asked.op.id(), self.launcher.as_ref()?) };
+            }
+            &mut self.unkeyed_shortcut
         };
         shortcut.as_mut()?.run(asked)
     }

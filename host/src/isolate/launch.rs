@@ -7,6 +7,7 @@ use opdock_abi::{Layout, raw};
 use super::loan::{Lender, Loan, Purpose};
 use super::wire::{Failure, Launch, Lent, Spec};
 use crate::error::{Error, ErrorKind, Result};
+use crate::tensor::on_this_thread;
 use crate::{Tensor, TensorSpec, TensorView, log_copy};
 
 const INPUT: &str = "input";
@@ -155,7 +156,9 @@ impl<'a> Loans<'a> {
     fn outputs_are_whole(&self) -> bool {
         let awaited = self.frame.outputs.iter().filter(|output| output.view.is_none() && output.spec.is_some());
         let is_whole = |argument: &&Argument<'_>| match &argument.tensor {
-            Held::AskedFor(tensor) => tensor.layout() == Layout::Dense || tensor.check_structure().is_ok(),
+            Held::AskedFor(tensor) => {
+                tensor.layout() == Layout::Dense || tensor.check_structure(&on_this_thread).is_ok()
+            }
             Held::Given(_) => false,
         };
         self.arguments.iter().filter(is_whole).count() == awaited.count()

@@ -4,6 +4,7 @@ mod inputs;
 mod outline;
 mod outputs;
 mod places;
+mod quantized;
 mod request;
 mod select;
 mod sizes;
@@ -13,6 +14,7 @@ use smallvec::SmallVec;
 
 pub(crate) use outline::Outline;
 pub(crate) use places::{InputPlace, Origin, OutputPlace, Takes};
+pub(crate) use quantized::QuantizedInputs;
 pub(crate) use request::{Omitted, Request};
 
 use crate::error::Result;
@@ -131,8 +133,13 @@ impl Plan {
     /// Whether planning `request` would give this very plan.
     #[inline]
     pub(crate) fn answers<I: Describe, O: Describe>(&self, op: &BoundOp, request: Request<'_, I, O>) -> bool {
+        self.op_id == op.id() && self.has_keys_of(request)
+    }
+
+    #[inline(always)]
+    fn has_keys_of<I: Describe, O: Describe>(&self, request: Request<'_, I, O>) -> bool {
         let mut keys = self.keys.iter();
-        (self.op_id, self.arity) == (op.id(), request.arity()) && request.all_keys(|key| keys.next() == Some(&key))
+        self.arity == request.arity() && request.all_keys(|key| keys.next() == Some(&key))
     }
 
     /// Whether the call has outputs that are all empty, and mutates nothing, which leaves a kernel nothing to do.

@@ -14,7 +14,7 @@ const PLAIN: u64 = 1 << 4;
 const ROWS: u64 = 1 << 9;
 
 impl Key {
-    /// A quantized tensor, or one with very long axes. A plan that has one is never reused.
+    /// A quantized tensor, or one with very long axes. Keys alone never match a plan that has one.
     pub(crate) const UNKNOWN: Self = Self(0, 0);
     pub(crate) const ABSENT: Self = Self(2, 0);
     pub(crate) const ALLOCATE: Self = Self(3, 0);

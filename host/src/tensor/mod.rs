@@ -31,6 +31,7 @@ pub(crate) use overlap::Overlap;
 pub use owned::Tensor;
 pub use spec::{Describe, TensorSpec};
 pub(crate) use spec::{Keyed, Shape, SpecRef};
+pub(crate) use structure::on_this_thread;
 pub(crate) use uses::Uses;
 pub use view::{Access, TensorMut, TensorView};
 pub(crate) use workspace::Workspace;

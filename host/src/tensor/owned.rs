@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use triomphe::{Arc, UniqueArc};
 
 use super::{Access, Describe, Element, Key, Keyed, Span, SpecRef, TensorMut, TensorView};
-use super::{geometry, spares, view::check_length};
+use super::{geometry, spares, structure::Share, view::check_length};
 use crate::cpu::memory::Buffer;
 use crate::cuda;
 use crate::error::{Result, ensure};
@@ -294,9 +294,9 @@ impl Tensor {
     }
 
     /// Checks the structure that a kernel wrote, and notes whether it is sorted and unique.
-    pub(crate) fn finish_structure(&mut self) -> Result<()> {
+    pub(crate) fn finish_structure(&mut self, share: Share) -> Result<()> {
         if self.layout() != Layout::Dense {
-            let flags = self.check_structure()?;
+            let flags = self.check_structure(share)?;
             let fields = self.sole_fields()?;
             // SAFETY: nothing else holds the fields, and nothing points to this one.
             unsafe { (*fields).view.raw.flags = flags };

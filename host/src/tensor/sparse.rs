@@ -5,7 +5,8 @@ use std::{marker::PhantomData, slice};
 
 use opdock_abi::{Device, ElementType, Format, IndexType, Layout, raw};
 
-use super::{Access, Key, Tensor, TensorView, Workspace, structure::scan};
+use super::structure::{Share, on_this_thread, scan};
+use super::{Access, Key, Tensor, TensorView, Workspace};
 use crate::error::{Result, ensure, error};
 
 impl<'a> TensorView<'a> {
@@ -20,9 +21,23 @@ impl<'a> TensorView<'a> {
         columns: &'a TensorView<'_>,
         values: TensorView<'a>,
     ) -> Result<Self> {
-        let mut view = Self::join(format, shape, rows, columns, &values, values.access)?;
-        view.raw.flags = view.check_structure()?;
-        Ok(view)
+        Self::join(format, shape, rows, columns, &values, values.access)?.with_flags(&on_this_thread)
+    }
+
+    /// As [`sparse`](Self::sparse), with a way to share the check of a large matrix.
+    pub(crate) fn sparse_sharing(
+        format: Format,
+        shape: &'a [usize; 2],
+        [rows, columns, values]: [TensorView<'a>; 3],
+        share: Share,
+    ) -> Result<Self> {
+        Self::join(format, shape, &rows, &columns, &values, values.access)?.with_flags(share)
+    }
+
+    #[inline]
+    fn with_flags(mut self, share: Share) -> Result<Self> {
+        self.raw.flags = self.check_structure(share)?;
+        Ok(self)
     }
 
     /// Checks all but the indices' values. The caller must keep the parts alive, and `values` exclusive if writable.
@@ -104,13 +119,13 @@ impl<'a> TensorView<'a> {
     }
 
     /// Returns the descriptor's flags. Indices on another device cannot be read, so its kernels check them.
-    pub(crate) fn check_structure(&self) -> Result<u32> {
+    pub(crate) fn check_structure(&self, share: Share) -> Result<u32> {
         let (Some(rows), Some(columns), Device::Cpu) = (self.rows(), self.columns(), self.device) else { return Ok(0) };
         match self.layout.index_type() {
             Some(IndexType::I32) => {
-                scan::<i32>(self.layout.format(), self.shape(), rows.as_slice()?, columns.as_slice()?)
+                scan::<i32>(self.layout.format(), self.shape(), rows.as_slice()?, columns.as_slice()?, share)
             }
-            _ => scan::<i64>(self.layout.format(), self.shape(), rows.as_slice()?, columns.as_slice()?),
+            _ => scan::<i64>(self.layout.format(), self.shape(), rows.as_slice()?, columns.as_slice()?, share),
         }
     }
 }
@@ -128,7 +143,7 @@ impl Tensor {
 
     fn checked(format: Format, shape: [usize; 2], parts: [Self; 3]) -> Result<Self> {
         let mut tensor = Self::from_parts(format, shape, parts, 0)?;
-        tensor.finish_structure().map(|()| tensor)
+        tensor.finish_structure(&on_this_thread).map(|()| tensor)
     }
 
     /// Joins rows, columns and values, without reading the indices.
