@@ -117,7 +117,7 @@ def test_add_refuses_two_formats(sparse):
 
 
 @pytest.mark.parametrize("form", FORMS[:2])
-@pytest.mark.parametrize("depth", [0, 5, 40])
+@pytest.mark.parametrize("depth", [0, 1, 5, 16, 40, 270])
 def test_masked_matmul(sparse, form, depth):
     for mask, dtype in itertools.product(each_matrix(form), [np.float32, np.float64]):
         a, b = integers((mask.shape[0], depth), dtype), integers((depth, mask.shape[1]), dtype, seed=3)
@@ -162,3 +162,78 @@ def test_long_rows_are_sorted_and_their_repeats_add_up_in_stored_order(sparse):
     y = sparse.to_csr(sp.coo_array((values, (rows, columns)), (2, 300)))
     assert np.array_equal(y.indices, np.nonzero(expected)[1])
     assert np.array_equal(y.data, expected[expected != 0])
+
+
+LAYOUTS = {
+    "row-major": lambda x: x,
+    "transposed": np.asfortranarray,
+    "sliced": lambda x: np.hstack([x, x])[:, : x.shape[1]],
+    "sliced and transposed": lambda x: np.asfortranarray(np.vstack([x, x]))[: len(x)],
+    "with steps": lambda x: np.repeat(x, 2, 1)[:, ::2],
+    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    "reversed and transposed": lambda x: np.asfortranarray(x[:, ::-1])[:, ::-1],
+    "one row for all": lambda x: np.broadcast_to(x[:1], x.shape),
+    "one column for all": lambda x: np.broadcast_to(x[:, :1], x.shape),
+}
+
+
+@pytest.mark.parametrize("lay", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("count", [8, 900], ids=["few lines are used", "a copy pays"])
+def test_dense_operands_may_have_any_strides(sparse, lay, count):
+    for size, (dtype, index) in itertools.product([0, 1, 3, 8, 37], TYPES[1:3]):
+        b = lay(integers((71, size), dtype))
+        for form in FORMS:
+            a = matrix(form, (45, 71), count, dtype, index)
+            assert_array_equal(sparse.spmm(a, b), dense(a) @ b, strict=True)
+
+        mask = matrix("tidy csr", (45, 71), count, dtype, index)
+        a, b = lay(integers((45, size), dtype)), lay(integers((size, 71), dtype, seed=3))
+        assert_array_equal(sparse.masked_matmul(a, b, mask).data, (a @ b)[mask.tocoo().coords], strict=True)
+
+
+def test_a_transposed_operand_that_several_tasks_copy(sparse):
+    a, b = matrix("tidy csr", (50, 9001), 5000), integers((31, 9001), np.float32).T
+    assert_array_equal(sparse.spmm(a, b), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "used", "index"),
+    [
+        ((300, 300), (300, 300), np.int32),
+        ((2**31 - 1, 2**31 - 1), (2**31 - 1, 2**31 - 1), np.int32),
+        ((2**62 + 5, 2**62 + 5), (2**62 + 5, 2**62 + 5), np.int64),
+        ((2**40, 2**40), (3, 2000), np.int64),
+        ((40, 10**6), (40, 3000), np.int32),
+        ((5000, 1), (5000, 1), np.int32),
+    ],
+)
+def test_entries_are_sorted_however_they_crowd(sparse, shape, used, index):
+    random, sums = np.random.default_rng(0), {}
+    rows, columns = (size - 1 - random.integers(0, part, 6000, index) for size, part in zip(shape, used, strict=True))
+    values = random.standard_normal(6000, np.float32)
+    for position, value in zip(zip(rows.tolist(), columns.tolist(), strict=True), values, strict=True):
+        sums[position] = sums.get(position, np.float32(0)) + value
+    y = sparse.to_coo(sp.coo_array((values, (rows, columns)), shape))
+    assert list(zip(positions(y), y.data, strict=True)) == sorted(sums.items())
+
+
+def test_rows_of_every_length_get_their_numbers(sparse):
+    lengths = np.random.default_rng(0).integers(0, 50, 4000)
+    x = sp.csr_array(np.float32(np.arange(50) < lengths[:, None]))
+    assert_array_equal(sparse.to_coo(x).row, np.repeat(np.arange(4000), lengths))
+
+
+def test_an_infinite_term_of_masked_matmul_counts_once(sparse):
+    for depth in [7, 23]:
+        a = np.where(np.eye(depth), np.inf, 1).astype(np.float32)
+        c = sparse.masked_matmul(a, np.ones((depth, 1), np.float32), sp.csr_array(np.ones((depth, 1))))
+        assert c.data.tolist() == [np.inf] * depth
+
+
+def test_sorted_coo_matrices_with_repeats_add_up_in_stored_order(sparse):
+    # 1 is lost beside 2**24, unless the two large terms have cancelled before it.
+    a = sp.coo_array((np.float32([3, 2**24, 1]), ([0, 1, 1], [2, 1, 1])), (3, 3))
+    b = sp.coo_array((np.float32([-(2**24), 5, 6]), ([1, 2, 2], [1, 0, 2])), (3, 3))
+    assert positions(sparse.add(a, b)) == [(0, 2), (1, 1), (2, 0), (2, 2)]
+    assert sparse.add(a, b).data.tolist() == [3, 0, 5, 6]
+    assert sparse.add(b, a).data.tolist() == [3, 1, 5, 6]

@@ -4,7 +4,7 @@ use opdock_sdk::prelude::*;
 
 use crate::REALS;
 use crate::entries::{Build, sorted, visit_entries};
-use crate::merge::merge;
+use crate::merge::{interleave, merge};
 
 opdock_sdk::register!(add);
 
@@ -59,6 +59,9 @@ fn add_coo<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
     b: In<T, Coo<B>>,
     c: Alloc<T, Coo<C>>,
 ) -> Result<()> {
+    if a.is_sorted() && b.is_sorted() {
+        return Coo::build_summed(cx, c, a.dims(), interleave(cx, a, b)?);
+    }
     sort_together(cx, a, b, c)
 }
 
@@ -68,7 +71,7 @@ fn sort_together<T: Real, A: Sparse, B: Sparse, C: Build>(
     b: In<T, B>,
     c: Alloc<T, C>,
 ) -> Result<()> {
-    let entries = sorted(cx, a.shape()[0], a.len() + b.len(), &|visit| {
+    let entries = sorted(cx, a.dims(), a.len() + b.len(), &|visit| {
         visit_entries(a, |value| value, visit)?;
         visit_entries(b, |value| value, visit)
     })?;

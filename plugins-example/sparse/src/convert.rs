@@ -1,6 +1,7 @@
 //! Conversion between formats. A sparse result is sorted and has no repeats.
 
 use opdock_sdk::prelude::*;
+use opdock_simd::vectorize;
 
 use crate::REALS;
 use crate::entries::{Build, ENTRY_COST, Entry, fill_gaps, sorted, visit_entries};
@@ -91,12 +92,41 @@ fn invert<I: IndexElement>(cx: &CpuContext, numbers: &[I], counts: &mut [I], gap
         let place = |number: &I| number.to_usize().saturating_add(gap);
         let [first, end] =
             [places.start, places.end].map(|limit| numbers.partition_point(|number| place(number) < limit));
-        counts.fill(I::from_usize(first));
-        for (count, number) in (first + 1..).zip(numbers.get(first..end).unwrap_or_default()) {
-            counts[place(number) - places.start] = I::from_usize(count);
+        let numbers = numbers.get(first..end).unwrap_or_default();
+        let has_long_runs = numbers.len() < counts.len();
+        let steps = numbers.iter().map(|number| place(number) - places.start);
+        if has_long_runs {
+            return vectorize!(_ => fill_runs(counts, first, steps));
         }
+        counts.fill(I::from_usize(first));
+        (first + 1..).zip(steps).for_each(|(count, at)| counts[at] = I::from_usize(count));
         fill_gaps(counts);
     })
+}
+
+/// Fills `counts` with `first`, and with one more from each of the rising `steps` on.
+///
+/// A run is written in whole vectors, and the next one overwrites what was too much. So short runs take no branch.
+#[inline(always)]
+fn fill_runs<I: IndexElement>(counts: &mut [I], first: usize, steps: impl Iterator<Item = usize>) {
+    const AT_ONCE: usize = 16;
+
+    let (mut start, mut count) = (0, first);
+    for end in steps {
+        loop {
+            match counts[start..].first_chunk_mut() {
+                Some(vector) => *vector = [I::from_usize(count); AT_ONCE],
+                None => counts[start..].fill(I::from_usize(count)),
+            }
+            start += AT_ONCE;
+            if start >= end {
+                break;
+            }
+        }
+        start = end;
+        count += 1;
+    }
+    counts[start..].fill(I::from_usize(count));
 }
 
 fn sparse_to_csr<T: Real, S: Convert>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, Csr<S::Index>>) -> Result<()> {
@@ -120,7 +150,7 @@ fn sparse_to_coo<T: Real, S: Convert>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, 
 }
 
 fn sort_into<T: Real, S: Sparse, B: Build>(cx: &CpuContext, x: In<T, S>, y: Alloc<T, B>) -> Result<()> {
-    let entries = sorted(cx, x.shape()[0], x.len(), &|visit| visit_entries(x, |value| value, visit))?;
+    let entries = sorted(cx, x.dims(), x.len(), &|visit| visit_entries(x, |value| value, visit))?;
     B::build_summed(cx, y, x.dims(), entries)
 }
 

@@ -15,6 +15,9 @@ const MOST_BUCKETS: usize = 512;
 /// How many entries are visited at once.
 const BATCH: usize = 256;
 
+/// Up to this many entries are sorted by insertion.
+const FEW: usize = 16;
+
 /// The standard stable sort needs no heap for this many entries.
 const SHORT: usize = 128;
 
@@ -30,9 +33,16 @@ impl<I: IndexElement, V> Entry<I, V> {
         Entry { row: I::from_usize(row), column: I::from_usize(column), value }
     }
 
-    pub fn position(&self) -> (I, I) {
-        (self.row, self.column)
+    pub fn key(&self) -> u128 {
+        key(self.row, self.column)
     }
+}
+
+/// A position as one number, which is compared with no branch.
+#[inline(always)]
+fn key<I: IndexElement>(row: I, column: I) -> u128 {
+    let (row, column) = (row.to_usize() as u64, column.to_usize() as u64);
+    if size_of::<I>() == 4 { u128::from(row << 32 | column) } else { u128::from(row) << 64 | u128::from(column) }
 }
 
 /// Takes some entries. It is `dyn`, so that the many kernels can share a few sorts.
@@ -59,7 +69,7 @@ pub fn visit_entries<T: Element, S: Sparse, I: IndexElement, V: Element>(
 /// memory depend on the entries alone, however many rows are empty.
 pub fn sorted<I: IndexElement, V: Element>(
     cx: &CpuContext,
-    height: usize,
+    [height, width]: [usize; 2],
     count: usize,
     for_each: &dyn Fn(Visit<I, V>) -> Result<()>,
 ) -> Result<Vec<Entry<I, V>>> {
@@ -85,37 +95,71 @@ pub fn sorted<I: IndexElement, V: Element>(
         meter.add(batch.len() * ENTRY_COST)
     })?;
 
-    cx.parallel_each(buckets(&mut entries, &sizes), |bucket| sort_bucket(bucket, 1 << shift, &mut cx.work_meter()))?;
+    let column_bits = width.next_power_of_two().ilog2();
+    cx.parallel_each(buckets(&mut entries, &sizes), |bucket| {
+        sort_bucket(bucket, [shift, column_bits], &mut cx.work_meter())
+    })?;
     Ok(entries)
 }
 
-/// Sorts entries that lie in `rows` neighbouring rows, from a multiple of that power of two on.
+/// Sorts entries whose rows and columns differ only in this many low bits.
+///
+/// Comparisons are slow, since their outcome cannot be foreseen. So the entries are counted into cells by the leading bits
+/// of their position. With more cells than entries, few are then left to compare, unless they crowd together.
 fn sort_bucket<I: IndexElement, V: Element>(
     bucket: &mut [Entry<I, V>],
-    rows: usize,
+    [row_bits, column_bits]: [u32; 2],
     meter: &mut WorkMeter,
 ) -> Result<()> {
-    // Counting spares most comparisons, but takes time for each row, and memory for a whole copy.
-    if bucket.len() < rows / 8 || bucket.len() > GRAIN * 4 {
+    // Counting takes memory for a whole copy.
+    if bucket.len() <= FEW || bucket.len() > GRAIN * 4 {
         return merge_sort(bucket, &mut memory::with_capacity(bucket.len() / 2)?, meter);
     }
-    let row_of = |entry: &Entry<I, V>| entry.row.to_usize() & (rows - 1);
-    let mut ends = memory::filled(rows + 1, 0)?;
-    bucket.iter().for_each(|entry| ends[row_of(entry) + 1] += 1);
-    (0..rows).for_each(|row| ends[row + 1] += ends[row]);
+    let cell_bits = (bucket.len().ilog2() + 2).min(row_bits + column_bits);
+    let from_row = row_bits.min(cell_bits);
+    let from_column = cell_bits - from_row;
+    let cell_of = |entry: &Entry<I, V>| {
+        let row = (entry.row.to_usize() & ((1 << row_bits) - 1)) >> (row_bits - from_row);
+        row << from_column | entry.column.to_usize() >> (column_bits - from_column)
+    };
+
+    let mut places = memory::filled(1 << cell_bits, 0u32)?;
+    bucket.iter().for_each(|entry| places[cell_of(entry)] += 1);
+    let (mut total, mut fullest) = (0, 0);
+    for place in &mut places {
+        fullest = fullest.max(*place);
+        total += std::mem::replace(place, total);
+    }
     let mut spare = memory::collect(bucket.iter().copied())?;
     for entry in &spare {
-        bucket[ends[row_of(entry)]] = *entry;
-        ends[row_of(entry)] += 1;
+        let place = &mut places[cell_of(entry)];
+        bucket[*place as usize] = *entry;
+        *place += 1;
     }
-    let mut start = 0;
-    for end in ends {
-        if end - start > 1 {
-            merge_sort(&mut bucket[start..end], &mut spare, meter)?;
+    if fullest as usize > FEW {
+        let mut start = 0;
+        for end in places.into_iter().map(|end| end as usize) {
+            if end - start > FEW {
+                merge_sort(&mut bucket[start..end], &mut spare, meter)?;
+            }
+            start = end;
         }
-        start = end;
     }
-    Ok(())
+    insertion_sort(bucket);
+    meter.add(bucket.len() * ENTRY_COST)
+}
+
+/// A stable sort of entries that are all near their places.
+fn insertion_sort<I: IndexElement, V: Element>(entries: &mut [Entry<I, V>]) {
+    for next in 1..entries.len() {
+        let entry = entries[next];
+        let mut at = next;
+        while at > 0 && entry.key() < entries[at - 1].key() {
+            entries[at] = entries[at - 1];
+            at -= 1;
+        }
+        entries[at] = entry;
+    }
 }
 
 /// A stable sort whose buffer, `spare`, has room for half the entries. The standard one aborts if it cannot get its own.
@@ -125,13 +169,13 @@ fn merge_sort<I: IndexElement, V: Element>(
     meter: &mut WorkMeter,
 ) -> Result<()> {
     if entries.len() <= SHORT {
-        entries.sort_by_key(Entry::position);
+        entries.sort_by_key(Entry::key);
         return meter.add(entries.len() * ENTRY_COST);
     }
     let middle = entries.len() / 2;
     merge_sort(&mut entries[..middle], spare, meter)?;
     merge_sort(&mut entries[middle..], spare, meter)?;
-    if entries[middle - 1].position() <= entries[middle].position() {
+    if entries[middle - 1].key() <= entries[middle].key() {
         return Ok(());
     }
 
@@ -139,7 +183,7 @@ fn merge_sort<I: IndexElement, V: Element>(
     spare.extend_from_slice(&entries[..middle]);
     let (mut left, mut right, mut merged) = (0, middle, 0);
     while left < middle && right < entries.len() {
-        let is_right_first = entries[right].position() < spare[left].position();
+        let is_right_first = entries[right].key() < spare[left].key();
         entries[merged] = *if is_right_first { &entries[right] } else { &spare[left] };
         left += usize::from(!is_right_first);
         right += usize::from(is_right_first);
@@ -167,12 +211,12 @@ pub fn repeats<T: Element, S: Sparse>(cx: &CpuContext, x: In<T, S>) -> Result<Ve
     if x.is_unique() {
         return Ok(Vec::new());
     }
-    let numbered = sorted::<S::Index, u64>(cx, x.shape()[0], x.len(), &|visit| {
+    let numbered = sorted::<S::Index, u64>(cx, x.dims(), x.len(), &|visit| {
         let mut numbers = 0..;
         visit_entries(x, |_| numbers.next().unwrap_or_default(), visit)
     })?;
     let (mut repeats, mut meter) = (Vec::new(), cx.work_meter());
-    for group in numbered.chunk_by(|a, b| a.position() == b.position()) {
+    for group in numbered.chunk_by(|a, b| a.key() == b.key()) {
         meter.add(group.len() * ENTRY_COST)?;
         for entry in &group[1..] {
             memory::push(&mut repeats, Repeat { first: group[0].value as usize, later: entry.value as usize })?;
@@ -203,7 +247,7 @@ pub trait Build: Sparse + Sized {
         for at in 0..entries.len() {
             meter.add(ENTRY_COST)?;
             let entry = entries[at];
-            if kept > 0 && entries[kept - 1].position() == entry.position() {
+            if kept > 0 && entries[kept - 1].key() == entry.key() {
                 entries[kept - 1].value += entry.value;
             } else {
                 entries[kept] = entry;

@@ -15,6 +15,7 @@ macro_rules! sparse_kernels {
 mod add;
 mod convert;
 mod entries;
+mod lines;
 mod masked_matmul;
 mod merge;
 mod relu;

@@ -1,25 +1,27 @@
 //! A dense product, computed only where a sparse mask has entries.
 
 use opdock_sdk::prelude::*;
+use opdock_simd::fearless_simd::SimdBase;
 use opdock_simd::prelude::*;
 
 use crate::REALS;
 use crate::entries::repeats;
+use crate::lines::{Lines, Quarter};
 
 opdock_sdk::register!(masked_matmul);
 
 /// Going to an entry's row and column, and summing the lanes, costs about as much as this many elements.
 const JUMP: usize = 128;
 
-/// `b` is transposed in squares of this side, so that each cache line is fetched once.
-const TILE: usize = 16;
+/// Longer sums move to an `f64` now and then, so that their rounding errors do not grow.
+const MOST_TERMS_IN_A_LANE: usize = 16;
 
 fn masked_matmul() -> CustomOp {
     let mask = Arg::new("mask").format(Format::Csr).shape("[m, n]");
     CustomOp::new("masked_matmul")
         .description("Multiplies two dense matrices at the entries of a mask.")
-        .input(Arg::new("a").dtypes(REALS).shape("[m, k]"))
-        .input(Arg::new("b").dtype_of("a").shape("[k, n]"))
+        .input(Arg::new("a").dtypes(REALS).shape("[m, k]").any_strides())
+        .input(Arg::new("b").dtype_of("a").shape("[k, n]").any_strides())
         .input(mask.description("Only where its entries are counts, not their values."))
         .output(Arg::new("c").like("mask").dtype_of("a"))
         .compute(
@@ -33,8 +35,8 @@ fn masked_matmul() -> CustomOp {
 
 fn masked_matmul_cpu<T: VectorReal, M: Element, I: IndexElement>(
     cx: &CpuContext,
-    a: In<T>,
-    b: In<T>,
+    a: In<T, Strided>,
+    b: In<T, Strided>,
     mask: In<M, Csr<I>>,
     mut c: Out<T, Csr<I>>,
 ) -> Result<()> {
@@ -48,33 +50,37 @@ fn masked_matmul_cpu<T: VectorReal, M: Element, I: IndexElement>(
 
 fn sample_product<T: VectorReal, I: IndexElement>(
     cx: &CpuContext,
-    a: In<T>,
-    b: In<T>,
+    a: In<T, Strided>,
+    b: In<T, Strided>,
     c: Out<T, Csr<I>>,
 ) -> Result<()> {
-    let ([_, depth], structure) = (a.dims(), c.structure());
+    let ([depth, width], structure) = (b.dims(), c.structure());
     if c.is_empty() {
         return Ok(());
     }
-    // With fewer entries than columns, most of a transposed `b` would go unused.
-    let [_, width] = b.dims();
-    let columns_of_b = (c.len() >= width).then(|| transpose(cx, b)).transpose()?;
-    let (a, b) = (a.as_slice(), b.as_slice());
+    let (rows_of_a, columns_of_b) = (Lines::rows_of(a), Lines::rows_of(b).transposed());
+    let slices_of_a = rows_of_a.slices(cx, c.len())?;
+    let slices_of_b = columns_of_b.slices(cx, c.len())?;
+    let rows_of_a = slices_of_a.map_or(rows_of_a, Lines::from);
     // Cutting the entries, and not the rows, gives each task the same work however uneven the rows are.
     cx.parallel_chunks(grain(depth + JUMP), c, |entries, mut values| {
         let mut row = structure.offsets()[1..].partition_point(|end| end.to_usize() <= entries.start);
-        let mut column_of_b = memory::filled(depth, T::ZERO)?;
+        let mut buffer = memory::filled(2 * depth, T::ZERO)?;
+        let (for_a, for_b) = buffer.split_at_mut(depth);
         vectorize!(simd => {
             while !values.is_empty() {
-                let (first, row_of_a) = (entries.end - values.len(), &a[row * depth..][..depth]);
+                let first = entries.end - values.len();
                 let count = structure.row(row)?.end.saturating_sub(first).min(values.len());
-                for (entry, value) in (first..).zip(values.split_off_mut(..count).unwrap_or_default()) {
-                    let column = structure.column(entry)?;
-                    let column = match columns_of_b {
-                        Some(columns) => &columns[column * depth..][..depth],
-                        None => gather(b, column, width, &mut column_of_b),
-                    };
-                    *value = dot(simd, row_of_a, column);
+                if count > 0 {
+                    let row_of_a = rows_of_a.get(row, for_a);
+                    let values = values.split_off_mut(..count).unwrap_or_default();
+                    for (&column, value) in structure.columns()[first..].iter().zip(values) {
+                        let column = match slices_of_b {
+                            Some(slices) => slices.picked(column)?,
+                            None => columns_of_b.get(column.checked(width)?, for_b),
+                        };
+                        *value = dot(simd, row_of_a, column);
+                    }
                 }
                 row += 1;
             }
@@ -85,30 +91,31 @@ fn sample_product<T: VectorReal, I: IndexElement>(
 
 #[inline(always)]
 fn dot<S: Simd, T: VectorReal>(simd: S, a: &[T], b: &[T]) -> T {
-    if a.len() < T::LANES {
-        return a.iter().zip(b).fold(T::ZERO, |sum, (&a, &b)| sum + a * b);
+    let b = &b[..a.len()];
+    if a.len() > MOST_TERMS_IN_A_LANE * T::LANES {
+        T::from_f64(sum(simd, (a, b), |(a, b)| a * b))
+    } else if a.len() >= T::LANES {
+        short_dot::<S, T, <T as VectorReal>::Vector<S>>(simd, a, b)
+    } else if a.len() >= Quarter::<T, S>::LEN {
+        short_dot::<S, T, Quarter<T, S>>(simd, a, b)
+    } else {
+        a.iter().zip(b).fold(T::ZERO, |sum, (&a, &b)| sum + a * b)
     }
-    T::from_f64(sum(simd, (a, b), |(a, b)| a * b))
 }
 
-/// Fills `values` with every `step`th element of `matrix` from `first` on.
+/// Of slices that fill a `V`. What is left after the whole vectors is cut from one that overlaps the last.
 #[inline(always)]
-fn gather<'a, T: Copy>(matrix: &[T], first: usize, step: usize, values: &'a mut [T]) -> &'a [T] {
-    values.iter_mut().enumerate().for_each(|(at, value)| *value = matrix[first + at * step]);
-    values
-}
-
-fn transpose<'a, T: Real>(cx: &'a CpuContext, matrix: In<T>) -> Result<&'a [T]> {
-    let ([height, width], matrix) = (matrix.dims(), matrix.as_slice());
-    let transposed = cx.scratch(matrix.len())?;
-    cx.parallel_rows(width, grain(height), &mut *transposed, |columns, block| {
-        for (left, strip) in columns.step_by(TILE).zip(block.chunks_mut(TILE * height.max(1))) {
-            for top in (0..height).step_by(TILE) {
-                for (column, values) in (left..).zip(strip.chunks_mut(height)) {
-                    gather(matrix, top * width + column, width, &mut values[top..height.min(top + TILE)]);
-                }
-            }
-        }
-    })?;
-    Ok(transposed)
+fn short_dot<S: Simd, T: VectorReal, V: SimdBase<S, Element = T>>(simd: S, a: &[T], b: &[T]) -> T {
+    let mut sums = V::splat(simd, T::ZERO);
+    for (a, b) in a.chunks_exact(V::LEN).zip(b.chunks_exact(V::LEN)) {
+        sums += V::from_slice(simd, a) * V::from_slice(simd, b);
+    }
+    let (last, rest) = (a.len() - V::LEN, a.len() % V::LEN);
+    if rest > 0 {
+        let lanes = V::from_fn(simd, |lane| T::from_f64(lane as f64));
+        let is_new = lanes.simd_ge(V::splat(simd, T::from_f64((V::LEN - rest) as f64)));
+        let terms = V::from_slice(simd, &a[last..]) * V::from_slice(simd, &b[last..]);
+        sums += is_new.select(terms, V::splat(simd, T::ZERO));
+    }
+    sums.reduce_sum()
 }

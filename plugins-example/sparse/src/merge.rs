@@ -1,13 +1,13 @@
-//! The sum of two CSR matrices whose entries are in order, and do not repeat.
+//! The sum of two matrices whose entries are in order.
 //!
-//! How many entries it has is known only once they are merged. So blocks of rows are merged into scratch memory with room
-//! for all, and then copied together, which is quicker than a pass that only counts.
+//! How many entries it has is known only once they are merged. So they are merged into memory with room for all, and then
+//! copied together, which is quicker than a pass that only counts.
 
 use std::ops::Range;
 
 use opdock_sdk::prelude::*;
 
-use crate::entries::ENTRY_COST;
+use crate::entries::{ENTRY_COST, Entry};
 
 /// Some rows of the sum.
 struct Block<'a, T, I> {
@@ -24,6 +24,7 @@ impl<T, I> Block<'_, T, I> {
     }
 }
 
+/// Neither operand may have repeats. Blocks of rows are merged side by side.
 pub fn merge<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
     cx: &CpuContext,
     a: In<T, Csr<A>>,
@@ -107,4 +108,37 @@ fn merge_row<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
     (left..a_columns.len()).for_each(|entry| push(a_columns[entry].to_usize(), a_values[entry]));
     (right..b_columns.len()).for_each(|entry| push(b_columns[entry].to_usize(), b_values[entry]));
     count
+}
+
+/// The entries of both in order. Of those at one position, `a`'s come first.
+pub fn interleave<T: Real, A: IndexElement, B: IndexElement, C: IndexElement>(
+    cx: &CpuContext,
+    a: In<T, Coo<A>>,
+    b: In<T, Coo<B>>,
+) -> Result<Vec<Entry<C, T>>> {
+    let mut entries = memory::with_capacity(a.len() + b.len())?;
+    let (of_a, of_b) = (entry_of(a), entry_of(b));
+    let (mut left, mut right, mut meter) = (0, 0, cx.work_meter());
+    // Neither operand can run out within this many steps.
+    while let steps @ 1.. = GRAIN.min(a.len() - left).min(b.len() - right) {
+        meter.add(steps * ENTRY_COST)?;
+        entries.extend((0..steps).map(|_| {
+            let next: [Entry<C, T>; 2] = [of_a(left), of_b(right)];
+            let takes_b = usize::from(next[1].key() < next[0].key());
+            left += 1 - takes_b;
+            right += takes_b;
+            next[takes_b]
+        }));
+    }
+    for entry in (left..a.len()).map(of_a).chain((right..b.len()).map(of_b)) {
+        meter.add(ENTRY_COST)?;
+        entries.push(entry);
+    }
+    Ok(entries)
+}
+
+/// Gives the entry with a number. Its indices are only copied, and the host checks those of the sum.
+fn entry_of<'a, T: Real, I: IndexElement, C: IndexElement>(x: In<'a, T, Coo<I>>) -> impl Fn(usize) -> Entry<C, T> + 'a {
+    let (rows, columns, values) = (x.structure().rows(), x.structure().columns(), x.as_slice());
+    move |number| Entry::new(rows[number].to_usize(), columns[number].to_usize(), values[number])
 }
