@@ -177,22 +177,3 @@ def dense_like(origin: Any, tensor: Tensor) -> Any:
         library = sys.modules.get(type(origin).__module__.partition(".")[0])
     from_dlpack = getattr(library, "from_dlpack", None)
     return from_dlpack(tensor) if from_dlpack else None
-
-
-def sparse_like(origin: Any, format: str, shape: list[int], parts: list[Any], canonical: bool) -> Any:
-    """A sparse matrix over `parts`, which are its rows, columns and values."""
-    rows, columns, values = parts
-    if is_torch(values):
-        from . import _torch_tensors
-
-        return _torch_tensors.sparse(format, shape, parts, canonical)
-    try:
-        from scipy import sparse
-    except ImportError:
-        raise TypeError("NumPy has no sparse arrays: install scipy, or use torch tensors") from None
-    make = getattr(sparse, f"{format}_{'matrix' if sparse.isspmatrix(origin) else 'array'}")
-    arrays = (values, columns, rows) if format == "csr" else (values, (rows, columns))
-    matrix = make(arrays, shape=tuple(shape))
-    if canonical:
-        matrix.has_canonical_format = True
-    return matrix

@@ -4,6 +4,7 @@ import enum
 import numbers
 import os
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ import numpy as np
 from ._native import dtype_names
 
 _DTYPES = dtype_names()
+_MOST_KNOWN_DTYPES = 256
+
+KNOWN_DTYPES: dict[object, str] = {}
+"""opdock's name for each spelling of a dtype that a call has used. The native module looks here first."""
 
 
 def dtype_name(dtype: object) -> str:
@@ -37,8 +42,8 @@ def _simplify_item(value: Any, param_type: str) -> Any:
     torch = sys.modules.get("torch")
     if param_type == "dtype":
         if isinstance(value, str | np.dtype) or (torch and isinstance(value, torch.dtype)):
-            return dtype_name(value)
-        return dtype_name(np.dtype(value)) if isinstance(value, type) else value
+            return _remember(value, dtype_name(value))
+        return _remember(value, dtype_name(np.dtype(value))) if isinstance(value, type) else value
     if param_type == "device" and torch and isinstance(value, torch.device):
         unnumbered = value.type == "cuda" and value.index is None and torch.cuda.is_available()
         return f"cuda:{torch.cuda.current_device()}" if unnumbered else str(value)
@@ -51,3 +56,9 @@ def _simplify_item(value: Any, param_type: str) -> Any:
     if isinstance(value, numbers.Real) and not isinstance(value, int):
         return float(value)
     return value
+
+
+def _remember(spelling: object, name: str) -> str:
+    if name in _DTYPES.values() and isinstance(spelling, Hashable) and len(KNOWN_DTYPES) < _MOST_KNOWN_DTYPES:
+        KNOWN_DTYPES[spelling] = name
+    return name

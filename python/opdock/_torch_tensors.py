@@ -20,6 +20,8 @@ if torch.__version__ < "2.4":
 tensor_type = torch.Tensor
 parameter_type = torch.nn.Parameter
 strided = torch.strided
+sparse_coo = torch.sparse_coo
+sparse_csr = torch.sparse_csr
 is_grad_enabled = torch.is_grad_enabled
 forward_ad_state = vars(forward_ad)
 no_forward_ad_level = -1
@@ -136,7 +138,8 @@ def _sparse_parts(tensor: torch.Tensor, is_written: bool) -> Parts:
     return Parts(values, structure, copy=(sum(copies), "its parts are strided, or lazily negated or conjugated"))
 
 
-def sparse(format: str, shape: list[int], parts: list[Any], canonical: bool) -> torch.Tensor:
+def sparse(format: str, shape: tuple[int, int], parts: list[Any], canonical: bool) -> torch.Tensor:
+    """A result over `parts`, which are its rows, columns and values."""
     rows, columns, values = parts
     if format == "coo":
         indices = torch.stack([rows, columns]).long()

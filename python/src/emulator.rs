@@ -3,7 +3,7 @@
 use opdock_host::{Device, cuda};
 use pyo3::prelude::*;
 
-use crate::call::lend::lend_part;
+use crate::call::parts::lend_part;
 use crate::error::{Refusal, raise};
 use crate::interop::numpy;
 use crate::package::python_module;

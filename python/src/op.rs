@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::{SmallVec, smallvec};
 
 use crate::backward::Backward;
-use crate::call::{Call, shortcut};
+use crate::call::{Call, quantized, shortcut};
 use crate::error::{Culprit, Refusal, raise, raise_in};
 use crate::params::{self, Given};
 use crate::plugin::Plugin;
@@ -46,6 +46,8 @@ pub struct Op {
     /// How many inputs it has, if it suits the shortcut.
     shortcut_inputs: Option<usize>,
     mutates: bool,
+    /// Whether it suits the shortcut, mutates nothing, and may have a quantized input.
+    takes_quantized: bool,
 }
 
 #[pymethods]
@@ -67,7 +69,10 @@ impl Op {
             keywords.extend(spellings.map(|spelling| (PyString::intern(py, spelling).unbind(), slot)));
         }
         let shortcut_inputs = shortcut::suits(op.schema()).then_some(op.schema().inputs.len());
-        Ok(Self { mutates: op.schema().mutates(), op, keywords, bindings: Bindings::default(), shortcut_inputs })
+        let mutates = op.schema().mutates();
+        let mut dtypes = op.schema().inputs.iter().flat_map(|input| &input.dtypes);
+        let takes_quantized = shortcut_inputs.is_some() && !mutates && dtypes.any(|dtype| dtype.is_quantized());
+        Ok(Self { op, keywords, bindings: Bindings::default(), shortcut_inputs, mutates, takes_quantized })
     }
 
     #[pyo3(signature = (*args, **kwargs))]
@@ -144,7 +149,7 @@ impl Op {
         keywords: impl Iterator<Item = Keyword<'a, 'py>>,
     ) -> Option<PyResult<Bound<'py, PyAny>>> {
         // One copy for each number of inputs, in which the loops over them fold away.
-        match self.shortcut_inputs.filter(|_| opdock_host::fast_paths_are_on() && !crate::cancellation::is_in_use())? {
+        match self.shortcut_inputs.filter(|_| shortcuts_are_open())? {
             1 => self.shortcut::<1>(py, positional, keywords),
             2 => self.shortcut::<2>(py, positional, keywords),
             3 => self.shortcut::<3>(py, positional, keywords),
@@ -179,6 +184,13 @@ impl Op {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, this) = (slf.py(), slf.get());
         let (arguments, bound) = this.arrange(py, positional, keywords)?;
+        if this.takes_quantized
+            && arguments.out.is_none()
+            && shortcuts_are_open()
+            && let Some(outcome) = quantized::take(py, &bound, &arguments.inputs)
+        {
+            return outcome;
+        }
         let mut call = Call::new(py, &bound);
         call.convert_inputs(&arguments.inputs)?;
         call.convert_out(arguments.out.as_ref())?;
@@ -283,6 +295,11 @@ impl Op {
         let message = format!("it takes {taken} inputs by position, got {given}; params go by name: {schema}");
         raise_in(py, &self.op, ErrorKind::WrongType, &message)
     }
+}
+
+#[inline(always)]
+fn shortcuts_are_open() -> bool {
+    opdock_host::fast_paths_are_on() && !crate::cancellation::is_in_use()
 }
 
 /// Gives `work` the arguments in a tuple and a dict as [`vectorcall`](crate::vectorcall) would.

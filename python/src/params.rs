@@ -7,7 +7,8 @@ use opdock_host::adapter::{Bindings, Params, bind_params};
 use opdock_host::manifest::{ParamSchema, ParamType};
 use opdock_host::{BoundOp, Error, ErrorKind, Op, Value, check_list_length, fast_paths_are_on};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::error::{Culprit, Refusal, raise};
@@ -65,6 +66,18 @@ fn value_of(schema: &ParamSchema, object: &Bound<'_, PyAny>) -> Result<Value, Re
     {
         return Ok(value);
     }
+    convert_in_python(schema, object)
+}
+
+#[inline(never)]
+fn convert_in_python(schema: &ParamSchema, object: &Bound<'_, PyAny>) -> Result<Value, Refusal> {
+    if schema.ty == ParamType::DType
+        && !schema.list
+        && let Some(name) = known_dtype(object)
+        && let Some(value) = scalar(&name)?
+    {
+        return Ok(value);
+    }
     // An array or a range, which is about to become a list.
     if schema.list
         && let Ok(length) = object.len()
@@ -76,6 +89,13 @@ fn value_of(schema: &ParamSchema, object: &Bound<'_, PyAny>) -> Result<Value, Re
         let list = if schema.list { "a list of " } else { "" };
         Refusal::wrong_type(format!("expected {list}{}, got {}", schema.ty, crate::package::type_name(object)))
     })
+}
+
+/// What `opdock._params` has made of this spelling of a dtype before.
+fn known_dtype<'py>(spelling: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    static KNOWN: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let known = KNOWN.import(spelling.py(), "opdock._params", "KNOWN_DTYPES").ok()?;
+    known.get_item(spelling).ok()?
 }
 
 /// The value of a bool, int, float or str, or of a list or tuple of them.

@@ -3,14 +3,15 @@
 //! Converting an argument can run any Python code, which may resize another. So all are [converted](Lender::convert)
 //! before the first is [lent](Converted::lend), and lending runs no Python code.
 
+use opdock_host::adapter::sparse_view;
 use opdock_host::manifest::ArgSchema;
-use opdock_host::{Borrowed, ElementType, Format, Op, Tensor, TensorView};
+use opdock_host::{Borrowed, CallOptions, ElementType, Format, Op, TensorView};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use super::parts::{self, Details, FormatName, lend_part};
 use crate::error::{Culprit, Refusal};
-use crate::interop::{Dense, dlpack, numpy, torch::Torch};
-use crate::package::python_module;
+use crate::interop::{Dense, numpy, torch::Torch};
 
 /// One tensor of a call, as plain arrays, plain tensors or DLPack capsules.
 pub struct Converted<'a, 'py> {
@@ -19,29 +20,17 @@ pub struct Converted<'a, 'py> {
     details: Option<Box<Details<'py>>>,
 }
 
-/// A sparse tensor's format, shape, rows and columns.
-type Indices<'py> = (String, [usize; 2], Bound<'py, PyAny>, Bound<'py, PyAny>);
-
-/// `opdock._parts.Parts`, but for its values.
-#[derive(FromPyObject)]
-struct Details<'py> {
-    structure: Option<Indices<'py>>,
-    quantization: Option<(f64, i32)>,
-    origin: Option<Bound<'py, PyAny>>,
-    copy: Option<(usize, String)>,
-}
-
 /// One tensor of a call, with the address of its memory.
 pub struct Operand<'py> {
     pub values: Dense<'py>,
-    structure: Option<Box<Structure>>,
+    structure: Option<Box<Structure<'py>>>,
 }
 
-struct Structure {
+struct Structure<'py> {
     format: Format,
     shape: [usize; 2],
-    rows: Tensor,
-    columns: Tensor,
+    rows: Dense<'py>,
+    columns: Dense<'py>,
 }
 
 /// Converts a call's tensors, and learns from them what kind its results should be.
@@ -80,9 +69,7 @@ impl<'a, 'py> Lender<'a, 'py> {
 
     #[cold]
     fn take_apart(&mut self, object: &Bound<'py, PyAny>, culprit: Culprit<'a>) -> Result<Converted<'a, 'py>, Refusal> {
-        let parts =
-            python_module!(object.py(), "_arrays")?.call_method1("take_apart", (object, culprit.is_written()))?;
-        let (values, details) = (parts.getattr("values")?, parts.extract::<Details<'py>>()?);
+        let (values, details) = parts::take_apart(object, culprit.is_written())?;
         if !(numpy::is_plain(&values)? || values.is_instance_of::<PyCapsule>()) {
             self.torch = Torch::of(&values)?.or(self.torch);
         }
@@ -142,39 +129,22 @@ impl<'py> Details<'py> {
             let element = ElementType::quantized(values.element.dtype(), scale, zero_point);
             values.element = element.map_err(|error| Refusal::wrong_value(error.to_string()))?;
         }
-        let Some((format, shape, rows, columns)) = &self.structure else {
+        let Some((FormatName(format), shape, rows, columns)) = &self.structure else {
             return Ok(Operand { values, structure: None });
         };
-        let structure = Structure {
-            format: format.parse::<Format>().map_err(|error| Refusal::wrong_type(error.to_string()))?,
-            shape: *shape,
-            rows: lend_part(rows)?.to_owned()?,
-            columns: lend_part(columns)?.to_owned()?,
-        };
+        let structure =
+            Structure { format: *format, shape: *shape, rows: lend_part(rows)?, columns: lend_part(columns)? };
         Ok(Operand { values, structure: Some(Box::new(structure)) })
     }
 }
 
-#[inline(always)]
-pub fn lend_part<'py>(part: &Bound<'py, PyAny>) -> Result<Dense<'py>, Refusal> {
-    if let Some(array) = numpy::describe(part)? {
-        return Ok(array.keep(part.py()));
-    }
-    if let Some(torch) = Torch::known().filter(|torch| torch.is_plain(part)) {
-        return torch.lend(part);
-    }
-    match part.cast::<PyCapsule>() {
-        Ok(capsule) => Ok(dlpack::describe(capsule)?.keep(part.py())),
-        Err(_) => Err(Refusal::wrong_type(format!("cannot read a {}", crate::package::type_name(part)))),
-    }
-}
-
 impl Operand<'_> {
-    pub fn view(&self) -> opdock_host::Result<TensorView<'_>> {
+    /// A sparse tensor's indices are checked here, as `options` say.
+    pub fn view(&self, options: &CallOptions<'_>) -> opdock_host::Result<TensorView<'_>> {
         match self.structure.as_deref() {
             None => self.values.view(),
             Some(Structure { format, shape, rows, columns }) => {
-                TensorView::sparse(*format, shape, rows, columns, self.values.view()?)
+                sparse_view(*format, shape, [rows.view()?, columns.view()?, self.values.view()?], options)
             }
         }
     }

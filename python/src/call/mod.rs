@@ -1,12 +1,16 @@
 //! One call: convert its tensors, lend them to the host, run it without the GIL, and wrap what comes back.
 
 pub mod lend;
+pub mod parts;
+pub mod quantized;
 mod results;
 pub mod shortcut;
 
-use opdock_host::{Argument, BoundOp, CallOptions, Device, Error, ErrorKind, Output, Outputs, Tensor, TensorView};
+use opdock_host::{
+    Argument, BoundOp, CallOptions, Cancellation, Device, Error, ErrorKind, Output, Outputs, Tensor, TensorView,
+};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
 use crate::copies;
@@ -100,7 +104,11 @@ impl<'a, 'py> Call<'a, 'py> {
     /// With no tensor to go by, a torch dtype or device among the params asks for torch tensors.
     #[cold]
     pub fn take_kind_from(&mut self, param: &Bound<'py, PyAny>) -> PyResult<()> {
-        if param.get_type().module()? == "torch" {
+        let is_built_in = param.is_exact_instance_of::<PyInt>()
+            || param.is_exact_instance_of::<PyFloat>()
+            || param.is_exact_instance_of::<PyList>()
+            || param.is_exact_instance_of::<PyTuple>();
+        if !is_built_in && param.get_type().module()? == "torch" {
             self.lender.torch = Some(Torch::import(self.py)?);
         }
         Ok(())
@@ -114,23 +122,32 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     fn lend_and_launch(&mut self) -> PyResult<Outputs<Tensor>> {
+        let cancellation = crate::cancellation::current(self.py)?;
+        let cancellation = cancellation.as_ref();
         let mut operands: SmallVec<[Operand<'py>; 4]> = SmallVec::new();
         for tensor in &self.tensors {
             operands.push(tensor.lend().map_err(|refusal| self.blame(refusal, tensor.culprit))?);
         }
+        let options = self.options(cancellation);
         let mut views: SmallVec<[TensorView<'_>; 4]> = SmallVec::new();
         for (operand, tensor) in operands.iter().zip(&self.tensors) {
-            views.push(operand.view().map_err(|error| self.blame(error.into(), tensor.culprit))?);
+            views.push(operand.view(&options).map_err(|error| self.blame(error.into(), tensor.culprit))?);
         }
         let device = self.device(&views);
         if device == Device::Cpu {
-            return self.launch(&mut views);
+            return self.launch(&mut views, options);
         }
         self.borrow_cuda(device).map_err(|failure| self.explain(failure, None))?;
-        let allocated = self.launch(&mut views);
+        let allocated = self.launch(&mut views, self.options(cancellation));
         let is_foreign = self.tensors.iter().any(|tensor| tensor.is_foreign() && !tensor.culprit.is_on_cpu());
         let finished = if is_foreign { self.wait_for(device) } else { Ok(()) };
         allocated.and_then(|allocated| finished.map(|()| allocated))
+    }
+
+    #[inline(always)]
+    fn options<'c>(&self, cancellation: Option<&'c Cancellation>) -> CallOptions<'c> {
+        let options = self.lender.torch.map_or(CallOptions::new(), Torch::call_options);
+        cancellation.map_or(options, |cancellation| options.cancellation(cancellation))
     }
 
     /// Once we let go of a DLPack tensor, its library may reuse the memory on any stream.
@@ -195,7 +212,7 @@ impl<'a, 'py> Call<'a, 'py> {
         refusal.blame(self.py, self.op.op(), culprit)
     }
 
-    fn launch(&mut self, views: &mut [TensorView<'_>]) -> PyResult<Outputs<Tensor>> {
+    fn launch(&mut self, views: &mut [TensorView<'_>], options: CallOptions<'_>) -> PyResult<Outputs<Tensor>> {
         let (py, op) = (self.py, self.op);
         let mut views = views.iter_mut();
         let mut next = || views.next().expect("each lent tensor has a view");
@@ -207,14 +224,7 @@ impl<'a, 'py> Call<'a, 'py> {
             outputs.push(output.map_mut(|_| next().to_mut()));
         }
 
-        let mut options = self.lender.torch.map_or(CallOptions::new(), Torch::call_options);
-        if let Some(cuda) = self.torch_cuda.as_deref() {
-            options = options.stream(&cuda.stream).allocator(cuda);
-        }
-        let cancellation = crate::cancellation::current(py)?;
-        if let Some(cancellation) = &cancellation {
-            options = options.cancellation(cancellation);
-        }
+        let options = self.torch_cuda.as_deref().map_or(options, |cuda| options.stream(&cuda.stream).allocator(cuda));
         // Always: no size tells how long a kernel takes.
         let outcome = py.detach(|| op.call_mut_with(&mut inputs, &mut outputs, &options));
         if let Some(torch) = self.lender.torch {

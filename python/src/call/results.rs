@@ -4,13 +4,13 @@ use opdock_host::manifest::OpSchema;
 use opdock_host::{Argument, BoundOp, Device, Format, Layout, Output, Outputs, Tensor, TensorView};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
-use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
+use pyo3::{intern, prelude::*};
 use smallvec::SmallVec;
 
 use super::lend::Lender;
 use crate::error::{Culprit, Refusal};
-use crate::interop::{cuda::TorchCuda, numpy};
+use crate::interop::{cuda::TorchCuda, numpy, quantized, scipy};
 use crate::package::python_module;
 
 /// The positions of the outputs that a caller gets. Intermediates are left out.
@@ -71,12 +71,11 @@ impl<'py> Results<'_, 'py> {
     }
 
     fn wrap(&mut self, tensor: Tensor) -> Result<Bound<'py, PyAny>, Refusal> {
-        let (py, quantization) = (self.py, tensor.element().quantization());
+        let quantization = tensor.element().quantization();
         let object =
             if tensor.layout() == Layout::Dense { self.wrap_dense(tensor)? } else { self.wrap_sparse(&tensor)? };
         let Some(quantization) = quantization else { return Ok(object) };
-        let arguments = (object, quantization.scale, quantization.zero_point);
-        Ok(python_module!(py, "_arrays")?.call_method1("Quantized", arguments)?)
+        Ok(quantized::wrap(object, quantization)?)
     }
 
     fn wrap_dense(&mut self, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
@@ -88,7 +87,7 @@ impl<'py> Results<'_, 'py> {
             return torch.wrap(py, tensor);
         }
         let ours = |tensor| crate::tensor::Tensor(tensor);
-        if let Some(origin) = &lender.origin {
+        if let Some(origin) = lender.origin.as_ref().filter(|origin| scipy::format_of(origin).is_none()) {
             let theirs = python_module!(py, "_arrays")?.call_method1("dense_like", (origin, ours(tensor.clone())))?;
             if !theirs.is_none() {
                 return Ok(theirs);
@@ -112,7 +111,12 @@ impl<'py> Results<'_, 'py> {
         let parts = [tensor.rows(), tensor.columns(), tensor.values()].into_iter().flatten().map(wrap_part);
         let parts = parts.collect::<PyResult<Vec<_>>>()?;
         let is_canonical = tensor.has_sorted_entries() && tensor.has_unique_entries();
-        let arguments = (&lender.origin, tensor.layout().format().to_string(), tensor.shape(), parts, is_canonical);
-        python_module!(py, "_arrays")?.call_method1("sparse_like", arguments)
+        let (format, shape) = (tensor.layout().format().to_string(), PyTuple::new(py, tensor.shape())?);
+        if lender.torch.is_some() {
+            let arguments = (format, shape, parts, is_canonical);
+            return python_module!(py, "_torch_tensors")?.call_method1(intern!(py, "sparse"), arguments);
+        }
+        let arguments = (&lender.origin, format, shape, parts, is_canonical);
+        python_module!(py, "_scipy_results")?.call_method1(intern!(py, "matrix"), arguments)
     }
 }

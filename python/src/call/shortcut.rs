@@ -83,7 +83,7 @@ pub fn take_mutating<'py, const N: usize>(
 
 /// Whose arrays a call has.
 #[derive(Clone, Copy)]
-struct Libraries {
+pub(super) struct Libraries {
     /// `None` if all are NumPy's.
     torch: Option<&'static Torch>,
 }
@@ -93,7 +93,7 @@ impl Libraries {
     ///
     /// A `TorchFunctionMode` can run any code for these questions, so they come before any address is read.
     #[inline(always)]
-    fn of<'py>(inputs: &[Option<&Bound<'py, PyAny>>], out: Option<&Bound<'py, PyAny>>) -> Option<Self> {
+    pub(super) fn of<'py>(inputs: &[Option<&Bound<'py, PyAny>>], out: Option<&Bound<'py, PyAny>>) -> Option<Self> {
         let mut libraries = Self { torch: None };
         let Some(torch) = Torch::known() else { return Some(libraries) };
         let objects = inputs.iter().copied().chain([out]).flatten();
@@ -111,13 +111,13 @@ impl Libraries {
     }
 
     #[inline(always)]
-    fn call_options(self) -> CallOptions<'static> {
+    pub(super) fn call_options(self) -> CallOptions<'static> {
         self.torch.map_or(CallOptions::new(), Torch::call_options)
     }
 
     /// Declines a call with no tensor, since a param may choose its device.
     #[inline(always)]
-    fn lend_all<'a, const N: usize>(
+    pub(super) fn lend_all<'a, const N: usize>(
         self,
         objects: &[Option<&'a Bound<'a, PyAny>>; N],
         geometries: &'a mut [Geometry; N],
@@ -148,7 +148,7 @@ impl Libraries {
 
     /// What follows the host's call, and may run Python code again.
     #[inline(always)]
-    fn finish<'a, 'py: 'a, T>(
+    pub(super) fn finish<'a, 'py: 'a, T>(
         self,
         py: Python<'py>,
         written: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
@@ -162,7 +162,7 @@ impl Libraries {
     }
 
     #[inline(always)]
-    fn wrap<'py>(self, py: Python<'py>, op: &BoundOp, output: Tensor) -> Outcome<'py> {
+    pub(super) fn wrap<'py>(self, py: Python<'py>, op: &BoundOp, output: Tensor) -> Outcome<'py> {
         let wrapped = match self.torch {
             Some(torch) => torch.wrap(py, output),
             None => numpy::wrap(py, output),

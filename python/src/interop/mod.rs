@@ -4,6 +4,8 @@ mod callables;
 pub mod cuda;
 pub mod dlpack;
 pub mod numpy;
+pub mod quantized;
+pub mod scipy;
 pub mod torch;
 
 use std::ffi::c_void;
@@ -57,6 +59,14 @@ impl<'a> Described<'a> {
         // SAFETY: this is the owner's description of its memory, and the owner is borrowed for as long as the view. As with
         // any array library, it is the program's part not to race with a call from another thread.
         unsafe { TensorView::from_raw(self.data, self.dtype.into(), self.device, shape, strides, self.access) }.ok()
+    }
+
+    /// Its length, if it is a contiguous and aligned vector.
+    #[inline(always)]
+    pub fn packed_length(&self) -> Option<usize> {
+        let is_aligned = self.data.addr() & (self.dtype.size() - 1) == 0;
+        let &[length] = self.shape else { return None };
+        (is_aligned && self.element_strides().all(|stride| stride == 1)).then_some(length)
     }
 
     pub fn keep(self, py: Python<'_>) -> Dense<'_> {

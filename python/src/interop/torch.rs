@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use opdock_host::adapter::dlpack::{Descriptor, MAJOR_VERSION, Versioned, export};
 use opdock_host::linux::loader::Library;
-use opdock_host::{Access, CallOptions, DType, Device, Error, ErrorKind, Tensor, TensorSpec};
+use opdock_host::{Access, CallOptions, DType, Device, Error, ErrorKind, Format, Tensor, TensorSpec};
 use opdock_libtorch::{Autograd, Handle, Inspector, Storage, TorchThreads};
 use pyo3::types::{PyBool, PyCapsule, PyDict, PyTuple, PyType};
 use pyo3::{ffi, intern, prelude::*};
@@ -33,6 +33,8 @@ struct Bridge {
     tensor_type: Py<PyType>,
     parameter_type: Py<PyType>,
     strided: Py<PyAny>,
+    sparse_coo: Py<PyAny>,
+    sparse_csr: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     a_tensor: Py<PyAny>,
     a_tensor_impl: usize,
@@ -84,8 +86,9 @@ impl Torch {
 
     #[cold]
     fn discover(object: &Bound<'_, PyAny>) -> PyResult<Option<&'static Self>> {
-        let is_tensor = python_module!(object.py(), "_arrays")?.call_method1("is_torch", (object,))?.is_truthy()?;
-        is_tensor.then(|| Self::import(object.py())).transpose()
+        let py = object.py();
+        let is_tensor = python_module!(py, "_arrays")?.call_method1(intern!(py, "is_torch"), (object,))?.is_truthy()?;
+        is_tensor.then(|| Self::import(py)).transpose()
     }
 
     pub fn import(py: Python<'_>) -> PyResult<&'static Self> {
@@ -143,6 +146,13 @@ impl Torch {
         Ok(tensor.getattr(intern!(tensor.py(), "layout"))?.is(&self.bridge.strided))
     }
 
+    /// Gives `None` unless a tensor is COO or CSR.
+    pub fn sparse_format(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Format>> {
+        let layout = tensor.getattr(intern!(tensor.py(), "layout"))?;
+        let formats = [(&self.bridge.sparse_coo, Format::Coo), (&self.bridge.sparse_csr, Format::Csr)];
+        Ok(formats.into_iter().find(|(known, _)| layout.is(*known)).map(|(_, format)| format))
+    }
+
     /// Whether a tensor's memory holds the negatives of its values, which DLPack cannot say.
     #[inline(always)]
     pub fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -152,16 +162,20 @@ impl Torch {
         }
     }
 
-    /// Whether autograd would record an operation on this tensor for a backward pass.
     #[inline]
-    fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let py = tensor.py();
+    pub fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         let flag = if self.is_plain(tensor) {
             self.requires_grad.get(tensor)
         } else {
-            tensor.getattr(intern!(py, "requires_grad"))
+            tensor.getattr(intern!(tensor.py(), "requires_grad"))
         };
-        Ok(is_true(&flag?) && is_true(&self.bridge.is_grad_enabled.bind(py).call0()?))
+        Ok(is_true(&flag?))
+    }
+
+    /// Whether autograd would record an operation on this tensor for a backward pass.
+    #[inline]
+    fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(self.requires_grad(tensor)? && is_true(&self.bridge.is_grad_enabled.bind(tensor.py()).call0()?))
     }
 
     /// False if no tensor can have a forward-mode derivative now.
