@@ -14,17 +14,22 @@ from benches.matches import PYTORCH, Call, Match, assert_alike, described, plugi
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
-def random_csr(random: np.random.Generator, row_lengths: NDArray[Any], width: int, dtype: Any = np.float32) -> Any:
-    """A sorted matrix with i32 indices. A row that draws a column twice is that much shorter."""
-    rows = np.repeat(np.arange(len(row_lengths), dtype=np.int32), row_lengths)
-    columns = random.integers(width, size=len(rows), dtype=np.int32)
+def random_csr(
+    random: np.random.Generator, row_lengths: NDArray[Any], width: int, dtype: Any = np.float32, index: Any = np.int32
+) -> Any:
+    """A sorted matrix. A row that draws a column twice is that much shorter."""
+    rows = np.repeat(np.arange(len(row_lengths), dtype=index), row_lengths)
+    columns = random.integers(width, size=len(rows), dtype=index)
     values = random.standard_normal(len(rows)).astype(dtype)
     return scipy.sparse.coo_array((values, (rows, columns)), (len(row_lengths), width)).tocsr()
 
 
 def _described(matrix: Any) -> str:
-    kind = f"{matrix.format.upper()} f{8 * matrix.dtype.itemsize}"
-    return f"{kind} [{matrix.shape[0]},{matrix.shape[1]}] with {matrix.nnz:,} entries"
+    """Such as `shuffled COO f32 [8,64] with 100 entries and i64 indices`."""
+    kind = f"{'' if matrix.has_canonical_format else 'shuffled '}{matrix.format.upper()} f{8 * matrix.dtype.itemsize}"
+    columns = matrix.indices if matrix.format == "csr" else matrix.col
+    indices = " and i64 indices" if columns.dtype == np.int64 else ""
+    return f"{kind} [{matrix.shape[0]},{matrix.shape[1]}] with {matrix.nnz:,} entries{indices}"
 
 
 def _to_torch(matrix: Any) -> Tensor:
@@ -49,6 +54,12 @@ def spmm(a: Any, b: Tensor) -> Match:
     return with_torch(f"spmm of {_described(a)} by {described(b)}", lambda: op(a_in_torch, b), theirs)
 
 
+def spmm_of_coo(a: Any, b: Tensor) -> Match:
+    op, array = plugin("sparse").spmm, b.numpy()
+    assert_alike(torch.from_numpy(op(a, array)), torch.from_numpy(a @ array))
+    return Match(f"spmm of {_described(a)} by {described(b)}", lambda: op(a, array), "SciPy", lambda: a @ array)
+
+
 def masked_matmul(a: Tensor, b: Tensor, mask: Any) -> Match:
     op, mask_in_torch = plugin("sparse").masked_matmul, _to_torch(mask)
 
@@ -62,12 +73,12 @@ def masked_matmul(a: Tensor, b: Tensor, mask: Any) -> Match:
 
 def add(a: Any, b: Any) -> Match:
     op = plugin("sparse").add
-    return _with_scipy(f"add of {_described(a)}", lambda: op(a, b), lambda: a + b)
+    return _with_scipy(f"add of {_described(a)}", lambda: op(a, b), lambda: (a + b).asformat(a.format))
 
 
 def relu(x: Any) -> Match:
     op = plugin("sparse").relu
-    return _with_scipy(f"relu of {_described(x)}", lambda: op(x), lambda: x.maximum(0))
+    return _with_scipy(f"relu of {_described(x)}", lambda: op(x), lambda: x.maximum(0).asformat(x.format))
 
 
 def to_csr(x: Any) -> Match:
