@@ -122,12 +122,16 @@ impl Pool {
     fn serve(&self, number: usize) {
         COMPUTING.set(true);
         let mut state = lock(&self.state);
+        let mut has_just_helped = false;
         loop {
             let has_room = self.computing.load(Ordering::Relaxed) < num_threads();
-            state = match state.jobs.iter().copied().find(|job| has_room && job.tasks.any_left()) {
+            let job = state.jobs.iter().copied().find(|job| has_room && job.tasks.any_left());
+            let will_help = job.is_some();
+            state = match job {
                 Some(job) => self.help(state, job, number),
-                None => self.idle(state),
+                None => self.idle(state, has_just_helped),
             };
+            has_just_helped = will_help;
         }
     }
 
@@ -150,11 +154,13 @@ impl Pool {
         state
     }
 
-    fn idle<'a>(&'a self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+    fn idle<'a>(&'a self, state: MutexGuard<'a, State>, has_just_helped: bool) -> MutexGuard<'a, State> {
         let seen = self.posts.load(Ordering::Relaxed);
         let has_news = || self.posts.load(Ordering::Relaxed) != seen;
         drop(state);
-        spin_within(LAST_TASKS, || (has_news() || self.computing.load(Ordering::Relaxed) == 0).then_some(()));
+        if has_just_helped {
+            spin_within(LAST_TASKS, || (has_news() || self.computing.load(Ordering::Relaxed) == 0).then_some(()));
+        }
         spin_for(|| has_news().then_some(()));
 
         let mut state = lock(&self.state);
