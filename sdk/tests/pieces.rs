@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
 use opdock_sdk::testing::{self, Tensor};
+use opdock_sdk::views::Matrix;
 
 #[test]
 fn each_element_meets_its_own_output_once() {
@@ -59,4 +60,21 @@ fn rows_of_any_width_are_copied_and_their_gaps_are_left() {
 #[should_panic = "too short for 2 rows of 2"]
 fn a_row_past_the_end_is_not_copied() {
     copy_rows([2, 2], &[0; 4], 2, &mut [0; 4], usize::MAX);
+}
+
+#[test]
+fn a_matrix_gives_only_rows_that_it_has_and_that_have_no_gaps() {
+    let mut whole = Tensor::new(&[3, 4], &Vec::from_iter(0..12));
+    let [_, right] = whole.split(1, [1, 3]);
+    let matrix = right.input::<Strided>().matrix();
+    assert_eq!([matrix.row(2), matrix.row(3)], [Some(&[9, 10, 11][..]), None]);
+    assert_eq!(matrix.transposed().row(0), None);
+    assert_eq!(matrix.transposed().part(1..3, 2..3).row(1), Some(&[11][..]));
+    assert_eq!(matrix.part(0..3, 3..3).row(2), Some(&[][..]));
+}
+
+#[test]
+#[should_panic = "reaches outside the matrix"]
+fn a_part_past_the_edge_is_refused() {
+    _ = Matrix::new([2, 2], &[0; 4]).part(0..2, 1..3);
 }

@@ -166,7 +166,7 @@ impl CpuContext {
     /// Out of line, so that small work pays for none of it.
     #[inline(never)]
     #[cold]
-    fn run_blocks<B: Block, R: TaskResult>(
+    pub(super) fn run_blocks<B: Block, R: TaskResult>(
         &self,
         rows: usize,
         grain: usize,

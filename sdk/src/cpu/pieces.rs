@@ -1,16 +1,20 @@
 //! A parallel loop over inputs with any strides.
 
 use std::array;
+use std::ops::Range;
 
 use anyhow::Result;
 
 use super::parallel::unequal_lengths;
 use super::{Block, CpuContext, Split, TaskResult};
+use crate::Element;
 use crate::views::{Elements, In, Strided};
-use crate::{Element, memory};
 
 /// What a task gathers of all its inputs at a time. It stays in a core's own cache.
 const GATHERED_BYTES: usize = 64 << 10;
+
+/// The most elements of one input that it gathers, where rows are so wide that those bytes hold too few.
+const MOST_GATHERED: usize = 1 << 20;
 
 impl CpuContext {
     /// As [`parallel_chunks`](Self::parallel_chunks), for elementwise work on inputs with any strides.
@@ -63,35 +67,45 @@ impl CpuContext {
         if inputs.iter().any(|input| input.len() != length) || !block.all_lengths(|own| own == length) {
             return Err(unequal_lengths());
         }
-        self.run_chunks(length, grain, block, |chunk, block| {
+        // A task gets whole runs of a transposed input, and enough of them to use what it fetches of each cache line.
+        let [runs, run] = inputs.iter().filter_map(|input| input.iter().runs_per_fetch()).max().unwrap_or([0, 0]);
+        let (band, usual) = (runs.saturating_mul(run).min(MOST_GATHERED), GATHERED_BYTES / N / size_of::<T>());
+        let in_pieces = |chunk: Range<usize>, block| {
             let sources = inputs.map(|input| input.iter_from(chunk.start));
-            in_pieces(sources, chunk.len(), block, |pieces, block| task(pieces, block).into_result())
-        })
+            self.in_pieces(sources, chunk.len(), band.max(usual), block, &task)
+        };
+        if band <= usual || length / 2 < band {
+            return self.run_chunks(length, grain.max(band), block, in_pieces);
+        }
+        self.run_blocks(length, grain.max(band), run.min(band), block, in_pieces)
     }
-}
 
-/// Runs `task` on the next `left` elements of the sources, and on all of `rest`.
-fn in_pieces<T: Element, const N: usize, B: Block>(
-    mut sources: [Elements<T>; N],
-    mut left: usize,
-    mut rest: B,
-    task: impl Fn([&[T]; N], B) -> Result<()>,
-) -> Result<()> {
-    let room = (GATHERED_BYTES / N / size_of::<T>()).clamp(1, left.max(1));
-    let mut rooms: [Vec<T>; N] = array::from_fn(|_| Vec::new());
-    for (source, own) in sources.iter().zip(&mut rooms) {
-        if !source.has_long_runs() {
-            *own = memory::filled(room, T::zeroed())?;
+    /// Runs `task` on the next `left` elements of the sources, and on all of `rest`. It gathers up to `room` at a time.
+    fn in_pieces<T: Element, const N: usize, B: Block, R: TaskResult>(
+        &self,
+        mut sources: [Elements<T>; N],
+        mut left: usize,
+        room: usize,
+        mut rest: B,
+        task: impl Fn([&[T]; N], B) -> R,
+    ) -> Result<()> {
+        let (room, mut meter) = (room.min(left), self.work_meter());
+        let mut rooms: [&mut [T]; N] = array::from_fn(|_| Default::default());
+        for (source, own) in sources.iter().zip(&mut rooms) {
+            if !source.has_long_runs() {
+                *own = self.scratch(room)?;
+            }
         }
-    }
-    while left > 0 {
-        let count = sources.iter().map(|source| source.suitable_piece(room)).fold(left, usize::min);
-        let mut pieces: [&[T]; N] = [&[]; N];
-        for ((piece, source), room) in pieces.iter_mut().zip(&mut sources).zip(&mut rooms) {
-            *piece = source.next_piece(count, room);
+        while left > 0 {
+            let count = sources.iter().map(|source| source.suitable_piece(room)).fold(left, usize::min);
+            let mut pieces: [&[T]; N] = [&[]; N];
+            for ((piece, source), room) in pieces.iter_mut().zip(&mut sources).zip(&mut rooms) {
+                *piece = source.next_piece(count, room);
+            }
+            task(pieces, rest.split_off(count, left)).into_result()?;
+            meter.add(count)?;
+            left -= count;
         }
-        task(pieces, rest.split_off(count, left))?;
-        left -= count;
+        Ok(())
     }
-    Ok(())
 }

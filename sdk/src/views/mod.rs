@@ -17,6 +17,7 @@
 mod alloc;
 mod in_out;
 mod list;
+mod matrix;
 mod row_slices;
 mod rows;
 mod sparse;
@@ -34,6 +35,7 @@ use opdock_abi::raw;
 pub use alloc::{Alloc, CooParts, CsrParts};
 pub use in_out::{Buffers, InOut};
 pub use list::{MutList, Outputs};
+pub use matrix::Matrix;
 pub use row_slices::{RowIter, RowIterMut, RowSlices, RowSlicesMut};
 pub use sparse::{CooStructure, CsrStructure, IndexElement, Sparse};
 pub use storage::{Coo, Csr, Dense, DenseStorage, Packed, RowMajor, Rows, Storage, Strided};

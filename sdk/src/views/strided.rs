@@ -84,6 +84,12 @@ impl<'a, T: Element> Elements<'a, T> {
         step == 1 && (outer_rank == 0 || length * size_of::<T>() >= LONG_RUN)
     }
 
+    /// If its runs have gaps within them, as in a transpose: how many are best gathered together, and their length.
+    pub(crate) fn runs_per_fetch(&self) -> Option<[usize; 2]> {
+        let Runs { outer_rank, length, step, .. } = self.0.runs;
+        (outer_rank > 0 && step.unsigned_abs() > 1).then_some([(32 / size_of::<T>()).max(8), length])
+    }
+
     /// The most elements that the next piece should have, given room for this many.
     pub(crate) fn suitable_piece(&self, room: usize) -> usize {
         let (ahead, length) = (self.0.ahead_in_run(), self.0.runs.length);
