@@ -20,7 +20,7 @@ def layouts(x):
     yield from (x.transpose(order) for order in itertools.permutations(range(3)))
     yield from (x[:, :3].transpose(0, 2, 1), x[:, :, :2].transpose(0, 2, 1))
     yield from (x[::2, ::3, ::2], x[::-1, :, ::-1], np.broadcast_to(x[:, :1], x.shape))
-    yield x.reshape(-1)[: 3 * 70_000].reshape(70_000, 3).T
+    yield from (x.reshape(-1)[:210_000].reshape(-1, rows).T for rows in (3, 42))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64])
@@ -48,8 +48,11 @@ def test_split_and_concat_of_any_layout(basic, dtype):
             assert_array_equal(basic.concat(parts, axis=axis), x, strict=True)
 
 
-@pytest.mark.parametrize(("height", "depth", "width"), [(300, 270, 5), (5, 270, 1100), (70, 33, 70)])
-def test_matmul_scale_of_any_layout_is_cut_along_its_longer_side(basic, height, depth, width):
+@pytest.mark.parametrize(
+    ("height", "depth", "width"),
+    [(300, 270, 5), (5, 270, 1100), (70, 33, 70), (3, 270, 1101), (1101, 270, 1), (1, 9001, 6), (1, 5, 1)],
+)
+def test_matmul_scale_of_any_layout_and_thin_shapes(basic, height, depth, width):
     a, b = ((numbered(shape) % 7 - 3).astype(np.float32) for shape in [(height, 2 * depth), (width, depth)])
     for left, right in [(a[:, :depth], b.T), (a[::-1, ::2], b.T.copy()), (np.broadcast_to(b[0], (height, depth)), b.T)]:
         assert_array_equal(basic.matmul_scale(left, right, scale=0.5), 0.5 * (left @ right), strict=True)
@@ -93,3 +96,10 @@ def test_quantize_rounds_as_a_division_does_even_beside_a_tie(basic, scale):
     x = np.concatenate([near.ravel(), extremes, -extremes])
     expected = np.clip(np.nan_to_num(np.rint(x / np.float32(scale)), nan=0) + 131, 0, 255).astype(np.uint8)
     assert_array_equal(basic.quantize(x, scale=scale, zero_point=131).array, expected, strict=True)
+
+
+def test_index_add_leaves_the_bits_of_other_rows(basic):
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    y = basic.index_add(x, np.zeros(1 << 14, np.int64), np.full(1 << 14, 0.25, np.float16))
+    assert y[0] == 4096
+    assert_array_equal(y.view(np.uint16)[1:], x.view(np.uint16)[1:])

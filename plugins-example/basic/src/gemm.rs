@@ -4,36 +4,16 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use opdock_sdk::prelude::*;
+use opdock_sdk::views::Matrix;
+use opdock_simd::VectorReal;
 
-/// An input of two axes, or its transpose.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a, T> {
-    tensor: In<'a, T, Strided>,
-    shape: [usize; 2],
-    strides: [isize; 2],
-}
-
-impl<'a, T: Element> Matrix<'a, T> {
-    pub fn new(tensor: In<'a, T, Strided>) -> Self {
-        Self { tensor, shape: tensor.dims(), strides: tensor.strides() }
-    }
-
-    pub fn transposed(mut self) -> Self {
-        self.shape.reverse();
-        self.strides.reverse();
-        self
-    }
-
-    fn address(&self, row: usize, column: usize) -> *const T {
-        self.tensor.as_ptr().wrapping_offset(row as isize * self.strides[0] + column as isize * self.strides[1])
-    }
-}
+use crate::gemv;
 
 type GemmFn<T> =
     unsafe fn(usize, usize, usize, T, *const T, isize, isize, *const T, isize, isize, T, *mut T, isize, isize);
 
 /// A float that `matrixmultiply` has a kernel for.
-pub trait Gemm: Float {
+pub trait Gemm: VectorReal {
     const GEMM: GemmFn<Self>;
 }
 
@@ -44,6 +24,9 @@ impl Gemm for f32 {
 impl Gemm for f64 {
     const GEMM: GemmFn<Self> = matrixmultiply::dgemm;
 }
+
+/// Up to this many rows are multiplied one by one.
+const MOST_VECTORS: usize = 3;
 
 /// Each block packs all of one factor again, which fewer rows or columns would not repay.
 const MIN_BLOCK: usize = 32;
@@ -62,17 +45,27 @@ pub fn add_product<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix
     gemm(cx, scale, a, b, c, true)
 }
 
-fn gemm<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix<T>, c: Out<T>, adds: bool) -> Result<()> {
-    let ([m, k], [_, n]) = (a.shape, b.shape);
-    ensure!(b.shape[0] == k && c.shape() == [m, n], "the shapes of a matrix product do not agree");
+fn gemm<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix<T>, mut c: Out<T>, adds: bool) -> Result<()> {
+    let ([m, k], [_, n]) = (a.shape(), b.shape());
+    ensure!(b.shape()[0] == k && c.shape() == [m, n], "the shapes of a matrix product do not agree");
+    let scale = T::from_f64(scale);
+    // A single column of `c` is the one row of its transpose.
+    let (vectors, matrix) = if n == 1 { (b.transposed(), a.transposed()) } else { (a, b) };
+    let is_thin = vectors.shape()[0] <= MOST_VECTORS && gemv::suits(matrix);
+    if !adds && (k == 0 || is_thin) {
+        c.fill(T::ZERO);
+    }
     if k == 0 || c.is_empty() {
-        if !adds {
-            c.into_slice().fill(T::ZERO);
-        }
         return Ok(());
     }
-    let scale = T::from_f64(scale);
-    let ([a_down, a_across], [b_down, b_across]) = (a.strides, b.strides);
+    if is_thin {
+        let mut copy = memory::filled(vectors.shape()[0] * k, T::ZERO)?;
+        vectors.read(&mut copy);
+        let mut rows = copy.chunks(k).zip(c.chunks_mut(matrix.shape()[1]));
+        return rows.try_for_each(|(vector, sums)| gemv::add_product(cx, scale, vector, matrix, sums));
+    }
+
+    let ([a_down, a_across], [b_down, b_across]) = (a.strides(), b.strides());
     // The longer side of `c` is cut, so that the factor which every block packs is the smaller one.
     let (long, short) = (m.max(n), m.min(n));
     // The library pads a thin tile to about 16 rows and columns.
@@ -87,7 +80,8 @@ fn gemm<T: Gemm>(cx: &CpuContext, scale: f64, a: Matrix<T>, b: Matrix<T>, c: Out
             for (across, width) in tiles(columns.clone(), TILE[1]) {
                 for (along, k) in tiles(0..k, TILE[2]) {
                     meter.add(m.max(16) * k * width.max(16) / 16)?;
-                    let (a, b) = (a.address(down, along), b.address(along, across));
+                    let a = a.part(down..down + m, along..along + k).as_ptr();
+                    let b = b.part(along..along + k, across..across + width).as_ptr();
                     let c = c.load(Ordering::Relaxed).wrapping_add(down * n + across);
                     let kept = if adds || along > 0 { T::ONE } else { T::ZERO };
                     // SAFETY: this tile of `a` is [m, k] and that of `b` is [k, width], each within its matrix. That of `c`,

@@ -1,5 +1,6 @@
 //! Inputs of different dtypes, and indices that the kernel must check.
 
+use opdock_sdk::bytemuck::{cast, cast_slice, cast_slice_mut};
 use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
@@ -10,7 +11,7 @@ opdock_sdk::register!(index_add);
 const JUMP: usize = 16;
 
 /// With fewer than one index for this many rows, sorting them costs less than converting all rows.
-const SPARSE: usize = 64;
+const SPARSE: usize = 16;
 
 params! {
     struct IndexAddParams {
@@ -149,7 +150,7 @@ impl<'a, I: IndexElement> Matrices<'a, I> {
             convert(y, sums, meter)?;
             convert(src, terms, meter)?;
             self.add(sums, terms, meter)?;
-            convert(sums, y, meter)?;
+            write_back(sums, y, meter)?;
         }
         Ok(())
     }
@@ -164,6 +165,20 @@ fn convert<A: VectorFloat, B: VectorFloat<Lane = A::Lane>>(
     for from in from.chunks(GRAIN) {
         meter.add(from.len())?;
         vectorize!(simd => map(simd, from, &mut to, |value| value));
+    }
+    Ok(())
+}
+
+/// A NaN would stay one whatever was added, so it is left as it is. Then a row that no index names keeps all its bits.
+fn write_back<T: VectorFloat<Lane = f32>>(sums: &[f32], y: &mut [T], meter: &mut WorkMeter) -> Result<()> {
+    const TILE: usize = 1024;
+
+    let (mut rounded, infinity) = ([T::ZERO; TILE], cast::<T, u16>(T::narrow(f32::INFINITY)));
+    for (sums, y) in sums.chunks(TILE).zip(y.chunks_mut(TILE)) {
+        convert(sums, &mut rounded[..y.len()], meter)?;
+        for (old, &new) in cast_slice_mut::<T, u16>(y).iter_mut().zip(cast_slice(&rounded)) {
+            *old = if *old & 0x7fff > infinity { *old } else { new };
+        }
     }
     Ok(())
 }

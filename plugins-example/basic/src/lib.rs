@@ -7,6 +7,7 @@ mod concat;
 mod cuda;
 mod full;
 mod gemm;
+mod gemv;
 mod index_add;
 mod matmul_scale;
 mod quantize;

@@ -2,7 +2,7 @@
 
 use opdock_sdk::prelude::*;
 
-use crate::gemm::{Gemm, Matrix, add_product, multiply};
+use crate::gemm::{Gemm, add_product, multiply};
 
 opdock_sdk::register!(matmul_scale, matmul_scale_backward, matmul_scale_double_backward);
 
@@ -34,7 +34,7 @@ fn matmul_scale_cpu<T: Gemm>(
     c: Out<T>,
     p: &MatmulParams,
 ) -> Result<()> {
-    multiply(cx, p.scale, Matrix::new(a), Matrix::new(b), c)
+    multiply(cx, p.scale, a.matrix(), b.matrix(), c)
 }
 
 fn matmul_scale_cuda(
@@ -76,10 +76,10 @@ fn matmul_scale_backward_cpu<T: Gemm>(
     p: &MatmulParams,
 ) -> Result<()> {
     if let Some(grad_a) = grad_a {
-        multiply(cx, p.scale, Matrix::new(grad_c), Matrix::new(b).transposed(), grad_a)?;
+        multiply(cx, p.scale, grad_c.matrix(), b.matrix().transposed(), grad_a)?;
     }
     if let Some(grad_b) = grad_b {
-        multiply(cx, p.scale, Matrix::new(a).transposed(), Matrix::new(grad_c), grad_b)?;
+        multiply(cx, p.scale, a.matrix().transposed(), grad_c.matrix(), grad_b)?;
     }
     Ok(())
 }
@@ -114,8 +114,8 @@ fn matmul_scale_double_backward_cpu<T: Gemm>(
     d_b: Option<Out<T>>,
     p: &MatmulParams,
 ) -> Result<()> {
-    let [grad_c, a, b] = [grad_c, a, b].map(Matrix::new);
-    let [u, v] = [d_grad_a, d_grad_b].map(|gradient| gradient.map(Matrix::new));
+    let [grad_c, a, b] = [grad_c, a, b].map(|input| input.matrix());
+    let [u, v] = [d_grad_a, d_grad_b].map(|gradient| gradient.map(|input| input.matrix()));
     // Each output is a sum of products, less those of a gradient that is absent.
     for (output, products) in [
         (d_grad_c, [u.map(|u| (u, b)), v.map(|v| (a, v))]),

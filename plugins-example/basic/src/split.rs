@@ -42,8 +42,11 @@ fn split_shapes(cx: &Infer, p: &SplitParams) -> Result<Vec<Shape>> {
     Ok(p.sizes.iter().map(part).collect())
 }
 
-/// From this many elements, a row of a part repays a search and a copy of its own.
+/// From this many elements, a row of a part repays a copy of its own.
 const LONG_ROW: usize = 256;
+
+/// Finding each row of fewer bytes in an input with gaps would cost more than gathering all of that first.
+const SHORT_BYTES: usize = 128;
 
 fn split_cpu<T: Element>(cx: &CpuContext, x: In<T, Strided>, parts: Outputs<Out<T>>, p: &SplitParams) -> Result<()> {
     let axis = x.axis(p.axis)?;
@@ -52,7 +55,7 @@ fn split_cpu<T: Element>(cx: &CpuContext, x: In<T, Strided>, parts: Outputs<Out<
     let mut start = 0;
     for part in parts.filter(|part| !part.is_empty()) {
         let (stride, width) = (size * inner, part.shape()[axis] * inner);
-        if whole.is_none() && width < LONG_ROW.min(stride) {
+        if whole.is_none() && width < stride && width * size_of::<T>() < SHORT_BYTES {
             let copy = cx.scratch(x.len())?;
             gather_rows(cx, x, 0, stride, stride, copy)?;
             whole = Some(copy);
@@ -77,9 +80,10 @@ fn gather_rows<T: Element>(
 ) -> Result<()> {
     let [stride, width] = if width == stride { [to.len(); 2] } else { [stride, width] };
     cx.parallel_chunks(GRAIN / 2, to, |chunk, to| {
+        let mut elements = x.iter();
         for_each_piece(chunk.start, stride, width, to, |at, piece| {
-            let mut elements = x.iter();
-            skip(&mut elements, start + at);
+            let passed = x.len() - elements.len();
+            skip(&mut elements, start + at - passed);
             elements.read(piece);
         });
     })
@@ -100,7 +104,13 @@ fn copy_part<T: Element>(cx: &CpuContext, from: &[T], stride: usize, width: usiz
 
 /// Cuts `to`, which begins at position `first` in rows of `width`, at their ends. `copy` gets each piece, with its position
 /// in rows of `stride`.
-fn for_each_piece<T>(first: usize, stride: usize, width: usize, mut to: &mut [T], copy: impl Fn(usize, &mut [T])) {
+fn for_each_piece<T>(
+    first: usize,
+    stride: usize,
+    width: usize,
+    mut to: &mut [T],
+    mut copy: impl FnMut(usize, &mut [T]),
+) {
     let (mut row, mut column) = (first / width, first % width);
     while !to.is_empty() {
         let piece;
