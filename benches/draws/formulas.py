@@ -1,15 +1,25 @@
 """Random arguments for the ops of `formulas`."""
 
 import torch
+from torch import Tensor
 
-from benches.draws import FLOATS, Dice, Draws, weight_for
+from benches.draws import FLOATS, REALS, Dice, Draws, weight_for
 from benches.matches import Match, formulas, nn
+
+
+def fraction_for(dice: Dice, x: Tensor) -> Tensor:
+    return torch.rand(dice.choice([x.shape, x.shape[-1:], (*x.shape[:-1], 1), ()])).to(x.dtype)
 
 
 def lerp(dice: Dice) -> Match:
     a, b = dice.tensors(2, FLOATS)
-    shape = dice.choice([a.shape, a.shape[-1:], (*a.shape[:-1], 1), ()])
-    return formulas.lerp(a, b, torch.rand(shape).to(a.dtype))
+    return formulas.lerp(a, b, fraction_for(dice, a))
+
+
+def lerp_backward(dice: Dice) -> Match:
+    """In 16 bits the peer rounds each term of a sum, and the results could not be compared."""
+    grad_y, a, b = dice.tensors(3, REALS)
+    return formulas.lerp_backward(grad_y, a, b, fraction_for(dice, a))
 
 
 def layer_norm(dice: Dice) -> Match:
@@ -38,7 +48,9 @@ DRAWS: Draws = {
     "formulas.swiglu": swiglu,
     "formulas.swiglu_backward": swiglu_backward,
     "formulas.lerp": lerp,
+    "formulas.lerp_backward": lerp_backward,
     "formulas.softmax": lambda dice: formulas.softmax(dice.tensor(FLOATS)),
+    "formulas.softmax_backward": lambda dice: formulas.softmax_backward(*dice.tensors(2, FLOATS)),
     "formulas.layer_norm": layer_norm,
     "formulas.layer_norm_backward": layer_norm_backward,
 }

@@ -26,6 +26,22 @@ def lerp(a: Tensor, b: Tensor, t: Tensor) -> Match:
     return with_torch(work, lambda: op(a, b, t), lambda: torch.lerp(a, b, t, out=row_major_like(a)))
 
 
+def lerp_backward(grad_y: Tensor, a: Tensor, b: Tensor, t: Tensor) -> Match:
+    op = plugin("formulas").lerp_backward
+
+    def theirs() -> list[Tensor]:
+        gradients = [grad_y * (1 - t), grad_y * t, (grad_y * (b - a)).sum_to_size(t.shape)]
+        return [each.contiguous() for each in gradients]
+
+    return with_torch(f"lerp_backward {described(a)} by {list(t.shape)}", lambda: op(grad_y, a, b, t), theirs)
+
+
+def softmax_backward(grad_y: Tensor, x: Tensor) -> Match:
+    op, y = plugin("formulas").softmax_backward, torch.softmax(x, -1)
+    work = f"softmax_backward {described(grad_y)}"
+    return with_torch(work, lambda: op(grad_y, y), lambda: torch._softmax_backward_data(grad_y, y, -1, y.dtype))
+
+
 def softmax(x: Tensor) -> Match:
     op = plugin("formulas").softmax
     return with_torch(f"softmax {described(x)}", lambda: op(x), lambda: torch.softmax(x, -1))
