@@ -103,6 +103,12 @@ def environment(products: Files | None = None) -> dict[str, str]:
     }
 
 
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
 def matching(root: Path, patterns: Iterable[str]) -> Files:
     return {file.relative_to(root): file for pattern in patterns for file in root.glob(pattern) if file.is_file()}
 

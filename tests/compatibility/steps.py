@@ -1,11 +1,13 @@
 """The steps of the check. Each runs the tests whose names contain `only`, and its docstring is its title."""
 
 import os
+import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from compatibility.folders import OLD_PACKAGES, ROOT, Folders, environment
+from compatibility.folders import OLD_PACKAGES, ROOT, WORK, Folders, emptied, environment
 from compatibility.runners import Outcomes, cargo_test, pytest
 
 FIRST_RELEASE = "29b1733"
@@ -98,10 +100,44 @@ def old_host(folders: Folders, only: str) -> Outcomes:
     )
 
 
+def stored(folders: Folders, only: str) -> Outcomes:
+    """What is stored with the first release opens today, and gives the same results."""
+    folder = emptied(WORK / "stored")
+    variables = environment(folders.old.host() | folders.old.plugins())
+    subprocess.run([sys.executable, Path(__file__).with_name("store.py")], cwd=folder, env=variables, check=True)
+
+    outcomes: Outcomes = {}
+    for age, plugins in [("old", folders.old.plugins()), ("new", folders.today.plugins())]:
+        variables = environment(folders.today.host() | plugins) | {"STORED_FOLDER": str(folder), "STORED_PLUGINS": age}
+        results = pytest(ROOT, ["tests/compatibility/test_stored.py"], only or "test_", variables)
+        outcomes |= {f"{test}, with the {age} plugins": outcome for test, outcome in results.items()}
+    return outcomes
+
+
+def project(folders: Folders, _: str) -> Outcomes:
+    """A project from the first release's `opdock new` builds with today's SDK, and passes today's check."""
+    tree = folders.old_tests
+    folder = emptied(WORK / "first_project")
+    subprocess.run([folders.old.products / "opdock", "new", folder, "--cuda", "--sdk", tree], check=True)
+    # With the versions and settings of the other steps, it shares their builds.
+    shutil.copy(tree / "Cargo.lock", folder)
+    variables = environment() | {"CARGO_TARGET_DIR": str(tree / "target"), "CARGO_PROFILE_DEV_DEBUG": "false"}
+    library = tree / "target/debug/libfirst_project.so"
+    commands: dict[str, list[str | Path]] = {
+        "cargo test": ["cargo", "test"],
+        "cargo build": ["cargo", "build"],
+        "opdock check": [folders.today.products / "opdock", "check", library, "--strict", "--emulate"],
+    }
+    statuses = {name: subprocess.run(each, cwd=folder, env=variables).returncode for name, each in commands.items()}
+    return {name: "failed" if status else "passed" for name, status in statuses.items()}
+
+
 STEPS: dict[str, Callable[[Folders, str], Outcomes]] = {
     "api": api,
     "rust": rust,
     "python": python,
     "old-plugins": old_plugins,
     "old-host": old_host,
+    "stored": stored,
+    "project": project,
 }
