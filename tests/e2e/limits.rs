@@ -63,7 +63,9 @@ fn of_tensors_and_calls() {
             });
             assert_eq!(concat(4095).unwrap().into_single().unwrap().len(), 4095 * 4096);
             let broadcast = x.strided(&[1 << 40], &[0], 0).unwrap();
-            refused(ErrorKind::OutOfMemory, "input `x`", || basic.op("add_one")?.bind([])?.call(&[broadcast.input()]));
+            // This op takes no strides, so the host must copy the input.
+            let add_smooth = || basic.op("add_smooth")?.bind([])?.call(&[broadcast.input(), broadcast.input()]);
+            refused(ErrorKind::OutOfMemory, "input `a`", add_smooth);
         }
     });
 }
