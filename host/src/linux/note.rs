@@ -6,7 +6,7 @@ use object::elf::{self, FileHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, SectionHeader, SectionTable};
 use object::{NativeEndian, U32, U64, pod};
 
-use super::elf::append;
+use super::elf::{Machine, append, read_stamp};
 
 const ENDIAN: NativeEndian = NativeEndian {};
 const SECTION: &[u8] = b".note.opdock.manifest";
@@ -66,7 +66,11 @@ pub(crate) fn write(library: &[u8], contents: &[u8]) -> Option<Vec<u8>> {
     let (header, _) = pod::from_bytes_mut::<FileHeader64<NativeEndian>>(&mut file).ok()?;
     header.e_shoff.set(ENDIAN, table_offset);
     header.e_shnum.set(ENDIAN, table.len().try_into().ok()?);
-    Some(file)
+
+    // A damaged table may give the note's name to other sections, or take the symbols for the names or for the note.
+    let has_note = read(&file).is_ok_and(|stored| stored == Some(contents));
+    let keeps_stamp = read_stamp(&file, Machine::Any).ok() == read_stamp(library, Machine::Any).ok();
+    (has_note && keeps_stamp).then_some(file)
 }
 
 fn encode(contents: &[u8]) -> Option<Vec<u8>> {
