@@ -1,7 +1,9 @@
 //! What each parser must do with any bytes at all. The fuzz targets and the seeded tests both check this.
 
-use opdock_abi::manifest::{Manifest, Pattern};
-use opdock_host::{AbiVersion, ErrorKind, SavedCall};
+use std::io::Write;
+
+use opdock_abi::manifest::{Independence, Manifest, Pattern};
+use opdock_host::{AbiVersion, ErrorKind, SavedCall, StoredManifest};
 
 /// A pattern that parses prints as one that means the same.
 pub fn pattern(bytes: &[u8]) {
@@ -21,6 +23,10 @@ pub fn manifest(bytes: &[u8]) {
         assert!(op.to_string().starts_with(&op.name));
         assert!(op.kernels.iter().all(|kernel| op.describe_kernel(kernel).contains("->")));
         assert_eq!(manifest.backward_of(op).is_some(), op.backward.is_some());
+        let ranks = vec![Some(3); op.inputs.len()];
+        for axis in Independence::new(op).unwrap().axes(&ranks, Some(-1)) {
+            assert_eq!((axis.inputs.len(), axis.outputs.len()), (op.inputs.len(), op.outputs.len()));
+        }
         for shape in op.inputs.iter().chain(&op.outputs).filter_map(|argument| argument.shape.as_deref()) {
             shape.parse::<Pattern>().unwrap();
         }
@@ -29,6 +35,33 @@ pub fn manifest(bytes: &[u8]) {
         }
     }
     assert_eq!(Manifest::from_json(&serde_json::to_vec(&manifest).unwrap()), Ok(manifest));
+}
+
+/// A library is read or refused, and gives back a manifest that is stored in it.
+///
+/// Damage to a stored manifest ends at its checksum. So the text after the last zero is stored anew, with a right one.
+pub fn stored_manifest(bytes: &[u8]) {
+    let is_plugin = read_stored(bytes).is_ok();
+    let json = String::from_utf8_lossy(bytes.rsplit(|&byte| byte == 0).next().unwrap());
+    let Ok(Some(library)) = StoredManifest::store(bytes, &json) else { return };
+    assert!(matches!(StoredManifest::store(&library, &json), Ok(None)), "it does not have what was stored");
+    if is_plugin {
+        let exported = Manifest::from_export(json.as_bytes()).ok().map(|export| export.manifest);
+        assert_eq!(read_stored(&library).ok().flatten(), exported);
+    }
+}
+
+fn read_stored(library: &[u8]) -> Result<Option<Manifest>, ErrorKind> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(library).unwrap();
+    let stored = StoredManifest::read(file.path()).map_err(|error| {
+        assert!(matches!(error.kind(), ErrorKind::InvalidPlugin | ErrorKind::Incompatible), "{error}");
+        error.kind()
+    });
+    Ok(stored?.map(|stored| {
+        assert_eq!(Manifest::from_json(stored.json().as_bytes()).as_ref(), Ok(stored.manifest()));
+        stored.manifest().clone()
+    }))
 }
 
 /// A version is only ever read from a stamp that is in the file.

@@ -5,7 +5,7 @@ mod ptx;
 
 use std::io::Cursor;
 
-pub use documents::{manifest, pattern, saved_call, stamp};
+pub use documents::{manifest, pattern, saved_call, stamp, stored_manifest};
 use opdock_cli::files::{Kind, Request};
 pub use ptx::ptx;
 

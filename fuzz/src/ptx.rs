@@ -15,7 +15,7 @@ pub fn ptx(bytes: &[u8]) -> bool {
         &text,
         "k",
         &shape,
-        &mut [Argument::Memory(&mut [1; 256]), Argument::Value(&[3, 0, 0, 0])],
+        &mut [Argument::Memory(&mut [1; 2048]), Argument::Value(&[3, 0, 0, 0])],
     ) {
         Ok(_) => true,
         Err(fault) => {

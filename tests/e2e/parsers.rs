@@ -6,8 +6,8 @@ mod properties;
 use std::fs;
 
 use opdock_abi::manifest::{Axis, Expr, Manifest, Pattern};
-use opdock_host::{AbiVersion, DimOp, SavedCall, Value};
-use opdock_tests::{compile_c, quick_or, repository, seeded};
+use opdock_host::{AbiVersion, DimOp, ErrorKind, SavedCall, StoredManifest, Value};
+use opdock_tests::{assert_error, compile_c, quick_or, repository, seeded};
 use proptest::{prelude::*, sample::Index, test_runner::TestRunner};
 
 fn seed(name: &str) -> Vec<u8> {
@@ -78,6 +78,32 @@ fn shape_patterns() {
 fn manifests() {
     assert_eq!(Manifest::from_json(&seed("manifest/features.json")).unwrap().ops.len(), 4);
     when_damaged(seed("manifest/features.json"), properties::manifest);
+    let later = Manifest::from_export(&seed("manifest/later.json")).unwrap().manifest;
+    assert_eq!((later.ops.len(), later.skipped_ops.len()), (3, 1));
+    when_damaged(seed("manifest/later.json"), properties::manifest);
+}
+
+/// The seed is `stamp.c` with a note from `objcopy`, and then the text of `later.json`.
+#[test]
+fn stored_manifests() {
+    let path = repository().join("fuzz/seeds/stored_manifest/library");
+    assert_eq!(StoredManifest::read(&path).unwrap().unwrap().manifest().name, "old");
+    when_damaged(fs::read(path).unwrap(), properties::stored_manifest);
+}
+
+#[test]
+fn no_manifest_is_stored_where_that_would_spoil_the_library() {
+    let library = seed("stored_manifest/library");
+    assert!(StoredManifest::store(&library, "{}").unwrap().is_some());
+    let table = usize::from_le_bytes(*library[40..].first_chunk().unwrap());
+    let size_of_names = table + 9 * 64 + 32;
+    let index_of_names = 62;
+    // There are no names, or they are said to be in the section of symbols.
+    for (at, byte) in [(size_of_names, 0), (index_of_names, 3)] {
+        let mut damaged = library.clone();
+        damaged[at] = byte;
+        assert_error(StoredManifest::store(&damaged, "{}"), ErrorKind::InvalidPlugin, &["no table of sections"]);
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ const SEED: &str = include_str!("../../../fuzz/seeds/ptx/mixed.ptx");
 
 #[test]
 fn no_damage_makes_it_panic() {
+    assert!(property::ptx(include_bytes!("../../../fuzz/seeds/ptx/control.ptx")));
     assert!(property::ptx(SEED.as_bytes()));
     let words: Vec<_> = SEED.split_inclusive([' ', '.', ',', ';', '\n', '[', '{']).collect();
     let mut next = random(7);
