@@ -117,7 +117,7 @@ def test_add_refuses_two_formats(sparse):
 
 
 @pytest.mark.parametrize("form", FORMS[:2])
-@pytest.mark.parametrize("depth", [0, 1, 5, 16, 40, 270])
+@pytest.mark.parametrize("depth", [0, 1, 4, 5, 11, 16, 17, 48, 270])
 def test_masked_matmul(sparse, form, depth):
     for mask, dtype in itertools.product(each_matrix(form), [np.float32, np.float64]):
         a, b = integers((mask.shape[0], depth), dtype), integers((depth, mask.shape[1]), dtype, seed=3)
@@ -237,3 +237,10 @@ def test_sorted_coo_matrices_with_repeats_add_up_in_stored_order(sparse):
     assert positions(sparse.add(a, b)) == [(0, 2), (1, 1), (2, 0), (2, 2)]
     assert sparse.add(a, b).data.tolist() == [3, 0, 5, 6]
     assert sparse.add(b, a).data.tolist() == [3, 1, 5, 6]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shape", [(900, 700), (2900, 3000)])
+def test_to_dense_writes_every_element_of_a_large_matrix(sparse, form, shape):
+    x = matrix(form, shape, 40_000)
+    assert np.array_equal(sparse.to_dense(x, out=np.full(shape, np.nan, np.float32)), x.toarray())

@@ -1,10 +1,10 @@
 //! Conversion between formats. A sparse result is sorted and has no repeats.
 
 use opdock_sdk::prelude::*;
-use opdock_simd::vectorize;
+use opdock_simd::{Caches, vectorize};
 
 use crate::REALS;
-use crate::entries::{Build, ENTRY_COST, Entry, fill_gaps, sorted, visit_entries};
+use crate::entries::{Build, ENTRY_COST, Entry, fill_gaps, pieces_in_rows, sorted, visit_entries, zero};
 
 opdock_sdk::register!(to_csr, to_coo, to_dense);
 
@@ -169,38 +169,62 @@ fn from_dense<T: Real, S: Build>(cx: &CpuContext, x: In<T>, y: Alloc<T, S>) -> R
 }
 
 fn csr_to_dense<T: Real, I: IndexElement>(cx: &CpuContext, x: In<T, Csr<I>>, y: Out<T>) -> Result<()> {
-    let [height, width] = x.dims();
-    cx.parallel_rows(height, grain(width / 4 + x.len() / height.max(1) * 4), y, |rows, y| {
-        let mut meter = cx.work_meter();
-        // A few rows at a time, which are then still in the cache for their entries.
-        let together = grain(8 * width);
-        for (y, first) in y.chunks_mut(together * width.max(1)).zip(rows.step_by(together)) {
-            zero(cx, y)?;
-            for (row, y) in (first..).zip(y.chunks_mut(width)) {
-                let (columns, values) = x.row(row)?;
-                meter.add(width + columns.len() * ENTRY_COST)?;
-                for (column, &value) in columns.iter().zip(values) {
+    let ([height, width], structure) = (x.dims(), x.structure());
+    if y.is_empty() {
+        return Ok(());
+    }
+    // A few rows at a time, which are then still in the cache for their entries.
+    let together = (Caches::get().own / 4 / size_of::<T>()).div_ceil(width);
+    cx.parallel_rows(height, grain_of_dense_rows(x), y, |rows, y| {
+        let (columns, mut meter) = (structure.columns(), cx.work_meter());
+        let values = &x[..columns.len()];
+        for (y, first) in y.chunks_mut(together * width).zip(rows.step_by(together)) {
+            zero(y, &mut meter)?;
+            let (offsets, mut count) = (&structure.offsets()[first..], 0);
+            for (ends, (row, y)) in offsets.windows(2).zip((first..).zip(y.chunks_exact_mut(width))) {
+                let entries = ends[0].to_usize()..ends[1].to_usize();
+                let Some(columns) = columns.get(entries.clone()) else { return structure.row(row).map(drop) };
+                for (column, &value) in columns.iter().zip(&values[entries]) {
                     y[column.checked(y.len())?] += value;
                 }
+                count += columns.len();
             }
+            meter.add(count * ENTRY_COST)?;
         }
         Ok(())
     })
 }
 
 fn coo_to_dense<T: Real, I: IndexElement>(cx: &CpuContext, x: In<T, Coo<I>>, mut y: Out<T>) -> Result<()> {
-    let [_, width] = x.dims();
-    zero(cx, &mut y)?;
-    let mut meter = cx.work_meter();
-    x.try_for_each_entry(|row, column, value| {
-        y[row * width + column] += value;
-        meter.add(ENTRY_COST)
+    let ([height, width], structure) = (x.dims(), x.structure());
+    if y.is_empty() {
+        return Ok(());
+    }
+    // Unsorted entries are one thread's work, which is slow on zeros that lie in another core's cache.
+    let shares_zeros = !x.is_sorted() && Caches::get().outgrow_all(size_of_val(&*y));
+    if shares_zeros {
+        cx.parallel_chunks(4 * GRAIN, &mut y, |_, y| zero(y, &mut cx.work_meter()))?;
+    }
+    cx.parallel_rows(height, if x.is_sorted() { grain_of_dense_rows(x) } else { usize::MAX }, y, |rows, y| {
+        let (first_row, row_count, width, mut meter) = (rows.start, rows.len(), width, cx.work_meter());
+        if !shares_zeros {
+            zero(y, &mut meter)?;
+        }
+        for entries in pieces_in_rows(x, &rows, GRAIN) {
+            meter.add(entries.len() * ENTRY_COST)?;
+            let positions = structure.rows()[entries.clone()].iter().zip(&structure.columns()[entries.clone()]);
+            for ((row, column), &value) in positions.zip(&x[entries]) {
+                let row = I::from_usize(row.to_usize().wrapping_sub(first_row)).checked(row_count)?;
+                y[row * width + column.checked(width)?] += value;
+            }
+        }
+        Ok(())
     })
 }
 
-/// The C library writes zero bytes, with the best instructions that the CPU has.
-fn zero<T: Real>(cx: &CpuContext, values: &mut [T]) -> Result<()> {
-    cx.parallel_chunks(4 * GRAIN, values, |_, values| opdock_sdk::bytemuck::fill_zeroes(values))
+fn grain_of_dense_rows<T, S: Sparse>(x: In<T, S>) -> usize {
+    let [height, width] = x.dims();
+    grain(width / 4 + x.len() / height * 4)
 }
 
 fn copy<T: Real>(cx: &CpuContext, x: In<T>, y: Out<T>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Putting entries in order, and making matrices of them.
 
+use std::ops::Range;
+
 use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
 
@@ -61,6 +63,28 @@ pub fn visit_entries<T: Element, S: Sparse, I: IndexElement, V: Element>(
         if count == 0 { visit(&batch) } else { Ok(()) }
     })?;
     visit(&batch[..count])
+}
+
+/// The numbers of the entries in these rows, at most `size` at a time. Unless those are all rows, `x` must be sorted.
+pub fn pieces_in_rows<T, I: IndexElement>(
+    x: In<T, Coo<I>>,
+    rows: &Range<usize>,
+    size: usize,
+) -> impl Iterator<Item = Range<usize>> + use<T, I> {
+    let [first, end] = [rows.start, rows.end].map(|row| match row {
+        0 => 0,
+        _ if row == x.shape()[0] => x.len(),
+        _ => x.structure().rows().partition_point(|other| other.to_usize() < row),
+    });
+    (first..end).step_by(size).map(move |start| start..end.min(start + size))
+}
+
+/// The C library writes zero bytes, with the best instructions that the CPU has.
+pub fn zero<T: Real>(values: &mut [T], meter: &mut WorkMeter) -> Result<()> {
+    values.chunks_mut(8 * GRAIN).try_for_each(|piece| {
+        opdock_sdk::bytemuck::fill_zeroes(piece);
+        meter.add(piece.len())
+    })
 }
 
 /// Sorts `count` entries by row, then column, and keeps those at one position in their order.

@@ -14,6 +14,7 @@ macro_rules! sparse_kernels {
 
 mod add;
 mod convert;
+mod dots;
 mod entries;
 mod lines;
 mod masked_matmul;

@@ -39,7 +39,7 @@ pub struct Slices<'a, T>(Lines<'a, T>);
 impl<'a, T: VectorReal> Lines<'a, T> {
     pub fn rows_of(matrix: In<'a, T, Strided>) -> Self {
         let [count, length] = matrix.dims();
-        let [stride, step] = if matrix.is_empty() { [0, 1] } else { matrix.strides() };
+        let [stride, step] = if matrix.is_empty() { [0, 0] } else { matrix.strides() };
         Self { first: matrix.as_ptr(), count, length, stride, step, elements: PhantomData }
     }
 
@@ -56,7 +56,29 @@ impl<'a, T: VectorReal> Lines<'a, T> {
         }
     }
 
-    /// One line, which is gathered in `buffer` if it has gaps. That must be as long.
+    /// Slices, and indices that pick the same lines from those as `indices` do from these.
+    pub fn picked_by<I: IndexElement>(self, cx: &'a CpuContext, indices: &'a [I]) -> Result<(Slices<'a, T>, &'a [I])> {
+        if let Some(slices) = self.slices(cx, indices.len())? {
+            return Ok((slices, indices));
+        }
+        let (count, length) = (indices.len(), self.length);
+        let (copy, numbers) = (cx.scratch(count * length)?, cx.scratch(count)?);
+        cx.parallel_rows(count, grain(length * 8), (&mut *copy, &mut *numbers), |uses, (copy, numbers)| {
+            for ((at, line), number) in uses.zip(copy.chunks_mut(length)).zip(numbers) {
+                self.gather(indices[at].checked(self.count)?, 0, line);
+                *number = I::from_usize(at);
+            }
+            Ok(())
+        })?;
+        Ok((Slices::over(copy, length), numbers))
+    }
+
+    /// Room for [`get`](Self::get).
+    pub fn buffer(&self) -> Result<Vec<T>> {
+        memory::filled(if self.in_place().is_some() { 0 } else { self.length }, T::ZERO)
+    }
+
+    /// One line, which is gathered in the [`buffer`](Self::buffer) if it has gaps.
     #[inline(always)]
     pub fn get<'b>(&'b self, index: usize, buffer: &'b mut [T]) -> &'b [T] {
         match self.in_place() {
@@ -70,7 +92,7 @@ impl<'a, T: VectorReal> Lines<'a, T> {
 
     #[inline(always)]
     fn in_place(self) -> Option<Slices<'a, T>> {
-        (self.step == 1 || self.length <= 1).then_some(Slices(self))
+        (self.step == 1 || self.length <= 1 || self.count == 0).then_some(Slices(self))
     }
 
     /// Fills `values` with the elements of a line from `start` on.
@@ -91,7 +113,7 @@ impl<'a, T: VectorReal> Lines<'a, T> {
                 vectorize!(simd => self.copy_strip(simd, first, strip));
             }
         })?;
-        Ok(Slices(Self { first: copy.as_ptr(), stride: length as isize, step: 1, ..self }))
+        Ok(Slices::over(copy, length))
     }
 
     /// Fills `strip` with the lines from `first` on. Those of a transposed matrix go in squares, through registers.
@@ -135,6 +157,11 @@ fn transpose<S: Simd, V: SimdBase<S>>([a, b, c, d]: [V; 4]) -> [V; 4] {
 }
 
 impl<'a, T> Slices<'a, T> {
+    fn over(elements: &'a [T], length: usize) -> Self {
+        let (first, count) = (elements.as_ptr(), elements.len() / length);
+        Self(Lines { first, count, length, stride: length as isize, step: 1, elements: PhantomData })
+    }
+
     /// The line that a sparse index picks, or the caller's error.
     #[inline(always)]
     pub fn picked(&self, index: impl IndexElement) -> Result<&'a [T]> {

@@ -1,20 +1,17 @@
 //! A dense product, computed only where a sparse mask has entries.
 
 use opdock_sdk::prelude::*;
-use opdock_simd::fearless_simd::SimdBase;
 use opdock_simd::prelude::*;
 
 use crate::REALS;
+use crate::dots::Dots;
 use crate::entries::repeats;
-use crate::lines::{Lines, Quarter};
+use crate::lines::Lines;
 
 opdock_sdk::register!(masked_matmul);
 
-/// Going to an entry's row and column, and summing the lanes, costs about as much as this many elements.
-const JUMP: usize = 128;
-
-/// Longer sums move to an `f64` now and then, so that their rounding errors do not grow.
-const MOST_TERMS_IN_A_LANE: usize = 16;
+/// Going to an entry's column and summing the lanes, or going to a row, costs about as much as this many elements.
+const JUMP: usize = 32;
 
 fn masked_matmul() -> CustomOp {
     let mask = Arg::new("mask").format(Format::Csr).shape("[m, n]");
@@ -54,68 +51,30 @@ fn sample_product<T: VectorReal, I: IndexElement>(
     b: In<T, Strided>,
     c: Out<T, Csr<I>>,
 ) -> Result<()> {
-    let ([depth, width], structure) = (b.dims(), c.structure());
+    let ([height, depth], structure) = (a.dims(), c.structure());
     if c.is_empty() {
         return Ok(());
     }
     let (rows_of_a, columns_of_b) = (Lines::rows_of(a), Lines::rows_of(b).transposed());
-    let slices_of_a = rows_of_a.slices(cx, c.len())?;
-    let slices_of_b = columns_of_b.slices(cx, c.len())?;
-    let rows_of_a = slices_of_a.map_or(rows_of_a, Lines::from);
+    let rows_of_a = rows_of_a.slices(cx, c.len())?.map_or(rows_of_a, Lines::from);
+    let (columns_of_b, picks) = columns_of_b.picked_by(cx, structure.columns())?;
+
+    let cost = depth * size_of::<T>() / 4 + JUMP + JUMP * height / c.len().max(height);
     // Cutting the entries, and not the rows, gives each task the same work however uneven the rows are.
-    cx.parallel_chunks(grain(depth + JUMP), c, |entries, mut values| {
+    cx.parallel_chunks(grain(cost), (picks, c), |entries, (mut picks, mut values)| {
         let mut row = structure.offsets()[1..].partition_point(|end| end.to_usize() <= entries.start);
-        let mut buffer = memory::filled(2 * depth, T::ZERO)?;
-        let (for_a, for_b) = buffer.split_at_mut(depth);
+        let mut buffer = rows_of_a.buffer()?;
         vectorize!(simd => {
+            let dots = Dots::new(simd, depth);
             while !values.is_empty() {
                 let first = entries.end - values.len();
                 let count = structure.row(row)?.end.saturating_sub(first).min(values.len());
-                if count > 0 {
-                    let row_of_a = rows_of_a.get(row, for_a);
-                    let values = values.split_off_mut(..count).unwrap_or_default();
-                    for (&column, value) in structure.columns()[first..].iter().zip(values) {
-                        let column = match slices_of_b {
-                            Some(slices) => slices.picked(column)?,
-                            None => columns_of_b.get(column.checked(width)?, for_b),
-                        };
-                        *value = dot(simd, row_of_a, column);
-                    }
+                if let (1.., Some(picks), Some(values)) = (count, picks.split_off(..count), values.split_off_mut(..count)) {
+                    dots.fill(values, rows_of_a.get(row, &mut buffer), columns_of_b, picks)?;
                 }
                 row += 1;
             }
             Ok(())
         })
     })
-}
-
-#[inline(always)]
-fn dot<S: Simd, T: VectorReal>(simd: S, a: &[T], b: &[T]) -> T {
-    let b = &b[..a.len()];
-    if a.len() > MOST_TERMS_IN_A_LANE * T::LANES {
-        T::from_f64(sum(simd, (a, b), |(a, b)| a * b))
-    } else if a.len() >= T::LANES {
-        short_dot::<S, T, <T as VectorReal>::Vector<S>>(simd, a, b)
-    } else if a.len() >= Quarter::<T, S>::LEN {
-        short_dot::<S, T, Quarter<T, S>>(simd, a, b)
-    } else {
-        a.iter().zip(b).fold(T::ZERO, |sum, (&a, &b)| sum + a * b)
-    }
-}
-
-/// Of slices that fill a `V`. What is left after the whole vectors is cut from one that overlaps the last.
-#[inline(always)]
-fn short_dot<S: Simd, T: VectorReal, V: SimdBase<S, Element = T>>(simd: S, a: &[T], b: &[T]) -> T {
-    let mut sums = V::splat(simd, T::ZERO);
-    for (a, b) in a.chunks_exact(V::LEN).zip(b.chunks_exact(V::LEN)) {
-        sums += V::from_slice(simd, a) * V::from_slice(simd, b);
-    }
-    let (last, rest) = (a.len() - V::LEN, a.len() % V::LEN);
-    if rest > 0 {
-        let lanes = V::from_fn(simd, |lane| T::from_f64(lane as f64));
-        let is_new = lanes.simd_ge(V::splat(simd, T::from_f64((V::LEN - rest) as f64)));
-        let terms = V::from_slice(simd, &a[last..]) * V::from_slice(simd, &b[last..]);
-        sums += is_new.select(terms, V::splat(simd, T::ZERO));
-    }
-    sums.reduce_sum()
 }

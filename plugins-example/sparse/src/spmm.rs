@@ -7,7 +7,7 @@ use opdock_sdk::prelude::*;
 use opdock_simd::prelude::*;
 
 use crate::REALS;
-use crate::entries::ENTRY_COST;
+use crate::entries::{ENTRY_COST, pieces_in_rows, zero};
 use crate::lines::{Lines, Slices};
 use crate::spmm_cuda::spmm_cuda;
 
@@ -168,18 +168,13 @@ fn spmm_coo<T: VectorReal, I: IndexElement>(
     b: In<T, Strided>,
     c: Out<T>,
 ) -> Result<()> {
-    let ([height, width], structure) = (c.dims(), a.structure());
+    let [height, width] = c.dims();
     if c.is_empty() {
         return Ok(());
     }
     let Some(b) = Lines::rows_of(b).slices(cx, a.len())? else { return gather_few_rows(cx, a, b, c) };
     // Only where the entries are in order can a block of rows find its own.
-    let grain = if a.is_sorted() { grain((a.len() / height + 1) * width.max(8)) } else { usize::MAX };
-    let first_entry = |row: usize| match row {
-        0 => 0,
-        _ if row == height => a.len(),
-        _ => structure.rows().partition_point(|other| other.to_usize() < row),
-    };
+    let rows_per_task = if a.is_sorted() { grain((a.len() / height + 1) * width.max(8)) } else { usize::MAX };
     let add_terms = match width {
         1 => add_coo_terms::<T, I, 1>,
         2 => add_coo_terms::<T, I, 2>,
@@ -187,21 +182,15 @@ fn spmm_coo<T: VectorReal, I: IndexElement>(
         4 => add_coo_terms::<T, I, 4>,
         _ => add_coo_terms::<T, I, 0>,
     };
-    cx.parallel_rows(height, grain, c, |rows, c| {
+    cx.parallel_rows(height, rows_per_task, c, |rows, c| {
         let mut meter = cx.work_meter();
         zero(c, &mut meter)?;
-        let (first, end) = (first_entry(rows.start), first_entry(rows.end));
-        for start in (first..end).step_by(grain_of_entries(width)) {
-            let entries = start..end.min(start + grain_of_entries(width));
+        for entries in pieces_in_rows(a, &rows, grain(width + ENTRY_COST)) {
             meter.add(GRAIN)?;
             add_terms(a, entries, b, rows.clone(), c)?;
         }
         Ok(())
     })
-}
-
-fn grain_of_entries(width: usize) -> usize {
-    grain(width + ENTRY_COST)
 }
 
 /// Adds the terms of some entries to `c`, which is these rows of the product. A `WIDTH` of zero stands for any.
@@ -233,17 +222,10 @@ fn gather_few_rows<T: VectorReal, S: Sparse>(
 ) -> Result<()> {
     let ([_, width], b) = (c.dims(), Lines::rows_of(b));
     cx.parallel_chunks(4 * GRAIN, &mut c, |_, c| zero(c, &mut cx.work_meter()))?;
-    let (mut buffer, mut meter) = (memory::filled(width, T::ZERO)?, cx.work_meter());
+    let (mut buffer, mut meter) = (b.buffer()?, cx.work_meter());
     a.try_for_each_entry(|row, column, value| {
         add_scaled(&mut c[row * width..][..width], value, b.get(column, &mut buffer));
         meter.add(width * ENTRY_COST)
-    })
-}
-
-fn zero<T: Real>(values: &mut [T], meter: &mut WorkMeter) -> Result<()> {
-    values.chunks_mut(8 * GRAIN).try_for_each(|piece| {
-        opdock_sdk::bytemuck::fill_zeroes(piece);
-        meter.add(piece.len())
     })
 }
 
