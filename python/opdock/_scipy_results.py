@@ -17,10 +17,11 @@ _SETTINGS = {"maxprint", "has_canonical_format", "_has_canonical_format", "_has_
 def matrix(origin: Any, format: str, shape: _Shape, parts: list[Any], canonical: bool) -> Any:
     """A result over its rows, columns and values: a sparse array, unless `origin` is one of the older matrices."""
     rows, columns, values = parts
-    kind, state = _model(type(origin), format, rows.dtype, values.dtype, canonical)
+    origin_kind: type = type(origin)
+    kind, state = _model(origin_kind, format, rows.dtype, values.dtype, canonical)
     if state is None:
         return _construct(kind, format, shape, parts, canonical)
-    result = object.__new__(kind)
+    result: Any = object.__new__(kind)
     if format == "csr":
         vars(result).update(state, _shape=shape, data=values, indices=columns, indptr=rows)
     else:
