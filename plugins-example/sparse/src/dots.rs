@@ -1,10 +1,11 @@
 //! The dot products of one row with some columns.
 
 use opdock_sdk::prelude::*;
+use opdock_sdk::views::Matrix;
 use opdock_simd::fearless_simd::SimdBase;
 use opdock_simd::prelude::*;
 
-use crate::lines::{Quarter, Slices};
+use crate::picking::picked;
 
 /// Longer sums move to an `f64` now and then, so that their rounding errors do not grow.
 const MOST_TERMS_IN_A_LANE: usize = 16;
@@ -19,6 +20,9 @@ pub struct Dots<S: Simd, T: VectorReal> {
 
 type Whole<T, S> = <T as VectorReal>::Vector<S>;
 
+/// Four of `f32`, or two of `f64`.
+type Quarter<T, S> = <Whole<T, S> as SimdBase<S>>::Block;
+
 impl<S: Simd, T: VectorReal> Dots<S, T> {
     #[inline(always)]
     pub fn new(simd: S, length: usize) -> Self {
@@ -26,15 +30,16 @@ impl<S: Simd, T: VectorReal> Dots<S, T> {
         Self { simd, new_in_vector, new_in_quarter: new_lanes::<S, T, Quarter<T, S>>(simd, length) }
     }
 
-    /// Sets each value to the product of `a` and the line that is picked for it.
+    /// Sets each value to the product of `a` and the row that is picked for it.
     #[inline(always)]
-    pub fn fill<I: IndexElement>(&self, values: &mut [T], a: &[T], lines: Slices<T>, picks: &[I]) -> Result<()> {
-        let (simd, length, lines) = (self.simd, a.len(), lines.narrowed(0..a.len()));
+    pub fn fill<I: IndexElement>(&self, values: &mut [T], a: &[T], rows: &Matrix<T>, picks: &[I]) -> Result<()> {
+        let (simd, length) = (self.simd, a.len());
+        assert!(rows.shape()[1] == length);
         // Choosing once, outside the loop, leaves a short product no branch.
         macro_rules! each {
             (|$b:ident| $dot:expr) => {
                 for (value, &pick) in values.iter_mut().zip(picks) {
-                    let $b = lines.picked(pick)?;
+                    let $b = picked(rows, pick)?;
                     *value = $dot;
                 }
             };

@@ -6,7 +6,7 @@ use opdock_simd::prelude::*;
 use crate::REALS;
 use crate::dots::Dots;
 use crate::entries::repeats;
-use crate::lines::Lines;
+use crate::picking::{RowReader, picked_by, without_gaps};
 
 opdock_sdk::register!(masked_matmul);
 
@@ -55,22 +55,22 @@ fn sample_product<T: VectorReal, I: IndexElement>(
     if c.is_empty() {
         return Ok(());
     }
-    let (rows_of_a, columns_of_b) = (Lines::rows_of(a), Lines::rows_of(b).transposed());
-    let rows_of_a = rows_of_a.slices(cx, c.len())?.map_or(rows_of_a, Lines::from);
-    let (columns_of_b, picks) = columns_of_b.picked_by(cx, structure.columns())?;
+    let a = without_gaps(cx, a.matrix(), c.len())?.unwrap_or(a.matrix());
+    let (columns_of_b, picks) = picked_by(cx, b.matrix().transposed(), structure.columns())?;
 
     let cost = depth * size_of::<T>() / 4 + JUMP + JUMP * height / c.len().max(height);
     // Cutting the entries, and not the rows, gives each task the same work however uneven the rows are.
     cx.parallel_chunks(grain(cost), (picks, c), |entries, (mut picks, mut values)| {
         let mut row = structure.offsets()[1..].partition_point(|end| end.to_usize() <= entries.start);
-        let mut buffer = rows_of_a.buffer()?;
+        let mut rows_of_a = RowReader::new(a)?;
         vectorize!(simd => {
-            let dots = Dots::new(simd, depth);
+            // A copy stays in registers, where what is captured would be read again for each entry.
+            let (dots, columns_of_b) = (Dots::new(simd, depth), columns_of_b);
             while !values.is_empty() {
                 let first = entries.end - values.len();
                 let count = structure.row(row)?.end.saturating_sub(first).min(values.len());
                 if let (1.., Some(picks), Some(values)) = (count, picks.split_off(..count), values.split_off_mut(..count)) {
-                    dots.fill(values, rows_of_a.get(row, &mut buffer), columns_of_b, picks)?;
+                    dots.fill(values, rows_of_a.row(row), &columns_of_b, picks)?;
                 }
                 row += 1;
             }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use opdock_sdk::cpu::WorkMeter;
 use opdock_sdk::prelude::*;
+use opdock_sdk::views::Matrix;
 use opdock_simd::prelude::*;
 
 use crate::REALS;
 use crate::entries::{ENTRY_COST, pieces_in_rows, zero};
-use crate::lines::{Lines, Slices};
+use crate::picking::{RowReader, picked, without_gaps};
 use crate::spmm_cuda::spmm_cuda;
 
 opdock_sdk::register!(spmm);
@@ -41,7 +42,7 @@ fn spmm() -> CustomOp {
         .compute(Cuda, kernels!(spmm_cuda: (f32, i32), (f32, i64), (f64, i32), (f64, i64)))
 }
 
-fn spmm_csr<T: VectorReal, I: IndexElement>(
+fn spmm_csr<T: Real, I: IndexElement>(
     cx: &CpuContext,
     a: In<T, Csr<I>>,
     b: In<T, Strided>,
@@ -51,7 +52,7 @@ fn spmm_csr<T: VectorReal, I: IndexElement>(
     if c.is_empty() {
         return Ok(());
     }
-    let Some(b) = Lines::rows_of(b).slices(cx, a.len())? else { return gather_few_rows(cx, a, b, c) };
+    let Some(b) = without_gaps(cx, b.matrix(), a.len())? else { return gather_few_rows(cx, a, b, c) };
     let parts = parts_of_equal_work(a.structure().offsets(), (&mut c, width), cx.thread_count());
     let block = BLOCK_BYTES / size_of::<T>();
     // A few rows go through all their blocks together, while the lines that neighbouring blocks share are at hand.
@@ -117,7 +118,7 @@ fn first_where(mut rows: Range<usize>, has_it: impl Fn(usize) -> bool) -> usize 
 fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
     a: In<T, Csr<I>>,
     first_row: usize,
-    b: Slices<T>,
+    b: Matrix<T>,
     block: Range<usize>,
     (c, width): (&mut [T], usize),
     meter: &mut WorkMeter,
@@ -126,10 +127,11 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
     vectorize!(_ => {
         let structure = a.structure();
         let values = &a[..structure.columns().len()];
-        let is_far = Caches::get().outgrow_own(b.byte_count());
+        let is_far = Caches::get().outgrow_own(b.shape()[0] * width * size_of::<T>());
         let upcoming = structure.columns().get(PREFETCH_DISTANCE..).filter(|_| is_far).unwrap_or_default();
         let length = if BACK == 0 { FRONT } else { block.len().clamp(FRONT, FRONT + BACK) };
-        let b = b.narrowed(block.start..block.start + length);
+        let b = b.part(0..b.shape()[0], block.start..block.start + length);
+        assert!(b.shape()[1] == length);
         let (left, offsets) = (block.start, &structure.offsets()[first_row..]);
         assert!(left < width && length <= width - left);
 
@@ -145,12 +147,12 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
                 if const { (FRONT + BACK) * size_of::<T>() >= 128 }
                     && let Some(column) = upcoming.get(entry)
                 {
-                    let terms = b.picked(*column)?;
+                    let terms = picked(&b, *column)?;
                     prefetch(&terms[..FRONT]);
                     prefetch(&terms[length - BACK..][..BACK]);
                     prefetch(&terms[length - 1..][..1]);
                 }
-                let terms = b.picked(*column)?;
+                let terms = picked(&b, *column)?;
                 add_scaled(&mut front, value, &terms[..FRONT]);
                 add_scaled(&mut back, value, &terms[length - BACK..][..BACK]);
             }
@@ -162,17 +164,12 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
     })
 }
 
-fn spmm_coo<T: VectorReal, I: IndexElement>(
-    cx: &CpuContext,
-    a: In<T, Coo<I>>,
-    b: In<T, Strided>,
-    c: Out<T>,
-) -> Result<()> {
+fn spmm_coo<T: Real, I: IndexElement>(cx: &CpuContext, a: In<T, Coo<I>>, b: In<T, Strided>, c: Out<T>) -> Result<()> {
     let [height, width] = c.dims();
     if c.is_empty() {
         return Ok(());
     }
-    let Some(b) = Lines::rows_of(b).slices(cx, a.len())? else { return gather_few_rows(cx, a, b, c) };
+    let Some(b) = without_gaps(cx, b.matrix(), a.len())? else { return gather_few_rows(cx, a, b, c) };
     // Only where the entries are in order can a block of rows find its own.
     let rows_per_task = if a.is_sorted() { grain((a.len() / height + 1) * width.max(8)) } else { usize::MAX };
     let add_terms = match width {
@@ -197,34 +194,30 @@ fn spmm_coo<T: VectorReal, I: IndexElement>(
 fn add_coo_terms<T: Real, I: IndexElement, const WIDTH: usize>(
     a: In<T, Coo<I>>,
     entries: Range<usize>,
-    b: Slices<T>,
+    b: Matrix<T>,
     rows: Range<usize>,
     c: &mut [T],
 ) -> Result<()> {
     vectorize!(_ => {
         let width = if WIDTH == 0 { c.len() / rows.len() } else { WIDTH };
-        let (structure, b, first_row, c) = (a.structure(), b.narrowed(0..width), rows.start, &mut *c);
+        let (structure, b, first_row, c) = (a.structure(), b, rows.start, &mut *c);
+        assert!(b.shape()[1] == width);
         let positions = structure.rows()[entries.clone()].iter().zip(&structure.columns()[entries.clone()]);
         for ((row, &column), &value) in positions.zip(&a[entries.clone()]) {
             let row = I::from_usize(row.to_usize().wrapping_sub(first_row)).checked(rows.len())?;
-            add_scaled_row(&mut c[row * width..][..width], value, b.picked(column)?);
+            add_scaled_row(&mut c[row * width..][..width], value, picked(&b, column)?);
         }
         Ok(())
     })
 }
 
 /// For a `b` whose rows have gaps, and of which so few are used that a copy would cost more than the product.
-fn gather_few_rows<T: VectorReal, S: Sparse>(
-    cx: &CpuContext,
-    a: In<T, S>,
-    b: In<T, Strided>,
-    mut c: Out<T>,
-) -> Result<()> {
-    let ([_, width], b) = (c.dims(), Lines::rows_of(b));
+fn gather_few_rows<T: Real, S: Sparse>(cx: &CpuContext, a: In<T, S>, b: In<T, Strided>, mut c: Out<T>) -> Result<()> {
+    let [_, width] = c.dims();
     cx.parallel_chunks(4 * GRAIN, &mut c, |_, c| zero(c, &mut cx.work_meter()))?;
-    let (mut buffer, mut meter) = (b.buffer()?, cx.work_meter());
+    let (mut b, mut meter) = (RowReader::new(b.matrix())?, cx.work_meter());
     a.try_for_each_entry(|row, column, value| {
-        add_scaled(&mut c[row * width..][..width], value, b.get(column, &mut buffer));
+        add_scaled(&mut c[row * width..][..width], value, b.row(column));
         meter.add(width * ENTRY_COST)
     })
 }
