@@ -169,27 +169,23 @@ fn from_dense<T: Real, S: Build>(cx: &CpuContext, x: In<T>, y: Alloc<T, S>) -> R
 }
 
 fn csr_to_dense<T: Real, I: IndexElement>(cx: &CpuContext, x: In<T, Csr<I>>, y: Out<T>) -> Result<()> {
-    let ([height, width], structure) = (x.dims(), x.structure());
+    let [height, width] = x.dims();
     if y.is_empty() {
         return Ok(());
     }
-    // A few rows at a time, which are then still in the cache for their entries.
-    let together = (Caches::get().own / 4 / size_of::<T>()).div_ceil(width);
     cx.parallel_rows(height, grain_of_dense_rows(x), y, |rows, y| {
-        let (columns, mut meter) = (structure.columns(), cx.work_meter());
-        let values = &x[..columns.len()];
+        let mut meter = cx.work_meter();
+        // A few rows at a time, which are then still in the cache for their entries.
+        let together = grain(8 * width);
         for (y, first) in y.chunks_mut(together * width).zip(rows.step_by(together)) {
             zero(y, &mut meter)?;
-            let (offsets, mut count) = (&structure.offsets()[first..], 0);
-            for (ends, (row, y)) in offsets.windows(2).zip((first..).zip(y.chunks_exact_mut(width))) {
-                let entries = ends[0].to_usize()..ends[1].to_usize();
-                let Some(columns) = columns.get(entries.clone()) else { return structure.row(row).map(drop) };
-                for (column, &value) in columns.iter().zip(&values[entries]) {
+            for (row, y) in (first..).zip(y.chunks_mut(width)) {
+                let (columns, values) = x.row(row)?;
+                meter.add(width + columns.len() * ENTRY_COST)?;
+                for (column, &value) in columns.iter().zip(values) {
                     y[column.checked(y.len())?] += value;
                 }
-                count += columns.len();
             }
-            meter.add(count * ENTRY_COST)?;
         }
         Ok(())
     })

@@ -5,7 +5,7 @@ use opdock_sdk::views::Matrix;
 use opdock_simd::fearless_simd::SimdBase;
 use opdock_simd::prelude::*;
 
-use crate::picking::picked;
+use crate::picking::{assert_rows, picked};
 
 /// Longer sums move to an `f64` now and then, so that their rounding errors do not grow.
 const MOST_TERMS_IN_A_LANE: usize = 16;
@@ -34,7 +34,7 @@ impl<S: Simd, T: VectorReal> Dots<S, T> {
     #[inline(always)]
     pub fn fill<I: IndexElement>(&self, values: &mut [T], a: &[T], rows: &Matrix<T>, picks: &[I]) -> Result<()> {
         let (simd, length) = (self.simd, a.len());
-        assert!(rows.shape()[1] == length);
+        assert_rows(rows, length);
         // Choosing once, outside the loop, leaves a short product no branch.
         macro_rules! each {
             (|$b:ident| $dot:expr) => {

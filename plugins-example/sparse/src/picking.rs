@@ -50,15 +50,13 @@ pub fn picked_by<'a, T: Real, I: IndexElement>(
 /// The row that a sparse index picks from a matrix whose rows have no gaps, or the caller's error.
 #[inline(always)]
 pub fn picked<'a, T: Real>(matrix: &Matrix<'a, T>, index: impl IndexElement) -> Result<&'a [T]> {
-    match matrix.row(index.to_usize()) {
-        Some(row) => Ok(row),
-        None => Err(no_such_row(index, matrix.shape()[0])),
-    }
+    Ok(matrix.row(index.checked(matrix.shape()[0])?).expect("the rows have no gaps"))
 }
 
-#[cold]
-fn no_such_row(index: impl IndexElement, height: usize) -> opdock_sdk::Error {
-    index.checked(height).expect_err("the rows have no gaps")
+/// Said before a loop, this leaves each [`picked`] in it one comparison, and its row a known length.
+#[inline(always)]
+pub fn assert_rows<T: Real>(matrix: &Matrix<T>, width: usize) {
+    assert!(matrix.has_contiguous_rows() && matrix.shape()[1] == width);
 }
 
 /// Gives any row of a matrix as a slice.

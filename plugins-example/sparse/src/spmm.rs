@@ -9,7 +9,7 @@ use opdock_simd::prelude::*;
 
 use crate::REALS;
 use crate::entries::{ENTRY_COST, pieces_in_rows, zero};
-use crate::picking::{RowReader, picked, without_gaps};
+use crate::picking::{RowReader, assert_rows, picked, without_gaps};
 use crate::spmm_cuda::spmm_cuda;
 
 opdock_sdk::register!(spmm);
@@ -131,7 +131,7 @@ fn csr_block<T: Real, I: IndexElement, const FRONT: usize, const BACK: usize>(
         let upcoming = structure.columns().get(PREFETCH_DISTANCE..).filter(|_| is_far).unwrap_or_default();
         let length = if BACK == 0 { FRONT } else { block.len().clamp(FRONT, FRONT + BACK) };
         let b = b.part(0..b.shape()[0], block.start..block.start + length);
-        assert!(b.shape()[1] == length);
+        assert_rows(&b, length);
         let (left, offsets) = (block.start, &structure.offsets()[first_row..]);
         assert!(left < width && length <= width - left);
 
@@ -201,7 +201,7 @@ fn add_coo_terms<T: Real, I: IndexElement, const WIDTH: usize>(
     vectorize!(_ => {
         let width = if WIDTH == 0 { c.len() / rows.len() } else { WIDTH };
         let (structure, b, first_row, c) = (a.structure(), b, rows.start, &mut *c);
-        assert!(b.shape()[1] == width);
+        assert_rows(&b, width);
         let positions = structure.rows()[entries.clone()].iter().zip(&structure.columns()[entries.clone()]);
         for ((row, &column), &value) in positions.zip(&a[entries.clone()]) {
             let row = I::from_usize(row.to_usize().wrapping_sub(first_row)).checked(rows.len())?;
