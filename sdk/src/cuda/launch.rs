@@ -145,8 +145,8 @@ impl CudaContext {
     }
 }
 
-/// What can be an argument of a launch: a view or a device slice, an `Option` of one, a raw pointer, a `usize`, an
-/// [`Element`], or [`ByValue`].
+/// What can be an argument of a launch: a view or a device slice, an `Option` of one, a raw pointer, a `usize`, a
+/// `bool`, an [`Element`], or [`ByValue`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an argument of a CUDA launch",
     note = "pass a view on the device, a number, a pointer or `ByValue(a_struct)`"
@@ -219,6 +219,7 @@ arguments! {
     [T: Element] T => T, |number| number;
     [] usize => usize, |number| number;
     [] isize => isize, |number| number;
+    [] bool => bool, |flag| flag;
     [T: NoUninit] ByValue<T> => T, |wrapped| wrapped.0;
     [T] *const T => *const T, |pointer| pointer;
     [T] *mut T => *const T, |pointer| pointer;
@@ -252,3 +253,14 @@ macro_rules! tuples {
 }
 
 tuples!(A1 A2 A3 A4 A5 A6 A7 A8 A9 A10 A11 A12 A13 A14 A15 A16 A17 A18 A19 A20);
+
+#[cfg(test)]
+mod tests {
+    use super::sealed::Arguments;
+
+    #[test]
+    fn arguments_have_the_sizes_of_their_types_in_cuda() {
+        let sizes = (true, 1_i32, 1_usize, 1.0_f64, None::<*const f32>).lend(|_, sizes| sizes.to_vec());
+        assert_eq!(sizes, [1, 4, 8, 8, 8]);
+    }
+}
