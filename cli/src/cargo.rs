@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use cargo_metadata::{Message, MetadataCommand, Package};
 
-use crate::toolchain::{self, Recipe};
+use crate::{
+    cuda_sources,
+    toolchain::{self, Recipe},
+};
 
 const NO_CARGO: &str = "cannot run cargo, which a plugin's folder needs; install Rust, or name a built library";
 
@@ -42,6 +45,7 @@ impl PluginCrate {
             package.targets.iter().any(|target| target.is_cdylib()),
             "the crate in {shown} is no cdylib: a plugin's Cargo.toml needs `crate-type = [\"cdylib\"]` under `[lib]`"
         );
+        cuda_sources::warn_of_stale_ptx(&dir);
         Ok(Self { dir, package, target_dir: metadata.target_directory.into() })
     }
 

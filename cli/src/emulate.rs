@@ -3,13 +3,13 @@
 use std::env;
 
 use anyhow::Result;
-use opdock_host::cuda;
+use opdock_host::{Error, ErrorKind, cuda};
 
 /// Set to 1, it stands for the flag. That is how worker processes get it.
 const VARIABLE: &str = "OPDOCK_EMULATE";
 
 /// Goes with every result that the emulator has a part in.
-pub const LABEL: &str = "emulated: CUDA kernels ran on the CPU, not on a GPU";
+pub const LABEL: &str = "emulated: the CUDA device was an emulator on the CPU, not a GPU";
 
 #[derive(clap::Args)]
 pub struct Flag {
@@ -28,6 +28,11 @@ impl Flag {
         }
         if is_asked_for() { Ok(cuda::emulate()?) } else { Ok(()) }
     }
+}
+
+/// What to add to the error's message, if the emulator is a way round it.
+pub fn advice(error: &Error) -> &'static str {
+    if error.kind() == ErrorKind::NoDriver { "; --emulate runs CUDA kernels on the CPU" } else { "" }
 }
 
 pub fn is_asked_for() -> bool {

@@ -8,6 +8,7 @@ mod bindgen;
 mod cargo;
 mod check;
 mod commands;
+mod cuda_sources;
 mod emulate;
 mod flags;
 mod invent;
@@ -48,7 +49,8 @@ fn main() -> ExitCode {
         Err(help) => stdio::printed(help.print()).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
-        stdio::complain!("error: {error:#}");
+        let advice = error.downcast_ref().map_or("", emulate::advice);
+        stdio::complain!("error: {error:#}{advice}");
         ExitCode::FAILURE
     })
 }

@@ -3,6 +3,7 @@
 set -eu
 cd "$(dirname "$0")"
 
+#cuda opdock ptx --check
 cargo test
-opdock check .
+opdock check . --emulate # Without the flag, CUDA kernels run on a GPU, or not at all.
 opdock package . -o dist

@@ -292,7 +292,8 @@ impl Op {
     #[cold]
     fn too_many(&self, py: Python<'_>, given: usize) -> PyErr {
         let (schema, taken) = (self.op.schema(), self.op.schema().inputs.len());
-        let message = format!("it takes {taken} inputs by position, got {given}; params go by name: {schema}");
+        let inputs = if taken == 1 { "input" } else { "inputs" };
+        let message = format!("it takes {taken} {inputs} by position, got {given}; params go by name: {schema}");
         raise_in(py, &self.op, ErrorKind::WrongType, &message)
     }
 }

@@ -38,6 +38,17 @@ def test_each_command_labels_its_results(opdock, twice):
     assert opdock("run", plugin, "twice", "-ix=x.npy", "--emulate", "--device=cpu").stderr == ""
 
 
+def test_with_no_driver_each_command_names_the_flag(opdock, twice):
+    report = opdock("doctor").stdout
+    if "no CUDA driver" not in report:
+        pytest.skip("gpu: this machine has a CUDA driver")
+    plugin = twice()
+    assert "--emulate" in report
+    assert "--emulate" in opdock("check", plugin).stdout
+    assert "--emulate" in opdock("run", plugin, "twice", "-ix=x.npy", "--device=cuda", status=1).stderr
+    assert "--emulate" in opdock("bench", plugin, "twice", "--device=cuda", status=1).stderr
+
+
 def test_bench_gives_counts_and_no_times(opdock, twice):
     command = ["bench", twice(), "twice", "--dim=...=1001", "--emulate"]
     report = json.loads(opdock(*command, "--json").stdout)

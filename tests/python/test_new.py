@@ -60,6 +60,15 @@ def test_where_the_sdk_comes_from(opdock):
     assert not Path("d").exists()
 
 
+def test_the_ci_script_covers_cuda_kernels(opdock):
+    def commands(name, *flags):
+        opdock("new", name, *flags)
+        return [line.split(" #")[0] for line in Path(name, "ci.sh").read_text().splitlines() if "opdock " in line]
+
+    assert commands("plain") == ["opdock check . --emulate", "opdock package . -o dist"]
+    assert commands("gpu", "--cuda")[:2] == ["opdock ptx --check", "opdock check . --emulate"]
+
+
 def test_the_copied_crates_stand_alone(opdock):
     opdock("new", "ops")
     assert os.access("ops/ci.sh", os.X_OK)

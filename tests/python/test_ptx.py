@@ -1,5 +1,6 @@
 """`opdock ptx`. Its first run installs NVIDIA's compiler."""
 
+import os
 from pathlib import Path
 
 KERNEL = 'extern "C" __global__ void set(float* y) { *y = VALUE; }\n'
@@ -42,6 +43,28 @@ def test_a_failure_writes_nothing(opdock):
     Path("b.cu").write_text(KERNEL)
     assert "b.cu does not compile" in opdock("ptx", status=1).stderr
     assert sorted(path.name for path in Path().iterdir()) == ["a.cu", "b.cu"]
+
+
+def test_a_standard_header_is_refused_with_what_works_instead(opdock):
+    kernel = KERNEL.replace("VALUE", "sizeof(cuda::std::int64_t)")
+    Path("set.cu").write_text("#include <cstdint>\n" + kernel)
+    assert "<cuda/std/cstdint>" in opdock("ptx", status=1).stderr
+    Path("set.cu").write_text("#include <cuda/std/cstdint>\n" + kernel)
+    opdock("ptx")
+
+
+def test_a_build_warns_of_a_source_that_was_edited_since(opdock):
+    crate = opdock.bare_crate("ops")
+    Path("ops/set.cu").write_text(KERNEL.replace("VALUE", "1"))
+    opdock("ptx")
+    assert "newer than its PTX" not in opdock("build", crate).stderr
+
+    os.utime("ops/set.ptx", (0, 0))
+    opdock("ptx", "--check")
+    assert "set.cu is newer than its PTX" in opdock("build", crate).stderr
+    # The PTX is current, as after an edit of a comment.
+    assert "wrote" not in opdock("ptx").stderr
+    assert "newer than its PTX" not in opdock("build", crate).stderr
 
 
 def test_spills_can_be_denied(opdock):

@@ -61,12 +61,12 @@ impl Stop {
 
 impl From<opdock_host::Error> for Stop {
     fn from(error: opdock_host::Error) -> Self {
-        let message = error.message().into();
+        let message = error.message().to_string();
         match error.kind() {
             ErrorKind::Panicked => Self::Found(Fault::Panic, message),
             ErrorKind::Contract | ErrorKind::Driver | ErrorKind::InvalidPlugin => Self::Found(Fault::Contract, message),
             ErrorKind::DeviceFault => Self::Found(Fault::Crash, message),
-            _ => Self::Refused(message),
+            _ => Self::Refused(message + crate::emulate::advice(&error)),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use opdock_host::{AbiVersion, Device, Tensor, cuda};
 
-use crate::stdio::say;
+use crate::{emulate, stdio::say};
 
 /// A machine with no CUDA is healthy. One whose driver lists a device that does not work is not.
 pub fn run() -> Result<ExitCode> {
@@ -16,7 +16,7 @@ pub fn run() -> Result<ExitCode> {
     let driver = match cuda::driver() {
         Ok(driver) => driver,
         Err(cause) => {
-            say!("cuda: not available: {cause}")?;
+            say!("cuda: not available: {cause}{}", emulate::advice(&cause))?;
             return Ok(ExitCode::SUCCESS);
         }
     };

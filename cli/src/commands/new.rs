@@ -19,7 +19,6 @@ use crate::{
     wheel,
 };
 
-/// Lines that start with `#cuda` are only for `--cuda`.
 const LIBRARY: &str = include_str!("../../templates/lib.rs.in");
 /// Not named Cargo.toml, since `cargo package` leaves out a folder that has one.
 const MANIFEST: &str = include_str!("../../templates/manifest.toml");
@@ -49,10 +48,11 @@ pub fn run(Args { dir, cuda, sdk }: Args) -> Result<ExitCode> {
     let name = crate_name(&dir)?;
     let manifest = manifest(&name, sdk.as_deref())?;
     let library = library(&name, cuda);
+    let ci_script = choose_lines(CI_SCRIPT, cuda);
     let copy = if sdk.is_none() { sdk_copy::files()? } else { BTreeMap::new() };
 
     let mut own = vec![("Cargo.toml", manifest.as_str()), ("src/lib.rs", &library)];
-    own.extend([(".gitignore", "/dist\n/target\n"), ("ci.sh", CI_SCRIPT)]);
+    own.extend([(".gitignore", "/dist\n/target\n"), ("ci.sh", &ci_script)]);
     own.extend(CUDA_FILES.into_iter().filter(|_| cuda));
     let own = own.into_iter().map(|(file, text)| (dir.join(file), text));
     let copied = copy.iter().map(|(file, text)| (dir.join(sdk_copy::FOLDER).join(file), text.as_str()));
@@ -140,12 +140,17 @@ fn sdk_at(folder: &Path) -> Option<String> {
     folder.canonicalize().ok().filter(|_| is_sdk)?.into_os_string().into_string().ok()
 }
 
-fn library(name: &str, cuda: bool) -> String {
-    let lines = LIBRARY.lines().filter_map(|line| match line.strip_prefix("#cuda") {
+/// A template's lines that start with `#cuda` are only for `--cuda`.
+fn choose_lines(template: &str, cuda: bool) -> String {
+    let lines = template.lines().filter_map(|line| match line.strip_prefix("#cuda") {
         Some(rest) => cuda.then(|| rest.strip_prefix(' ').unwrap_or(rest)),
         None => Some(line),
     });
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
+fn library(name: &str, cuda: bool) -> String {
     let is_snake_case = !name.contains(char::is_uppercase) && !name.replace('-', "_").contains("__");
     let allow = if is_snake_case { "" } else { "#![allow(non_snake_case, reason = \"the crate's name\")]\n" };
-    lines.flat_map(|line| [line, "\n"]).collect::<String>().replace("{{allow}}", allow)
+    choose_lines(LIBRARY, cuda).replace("{{allow}}", allow)
 }

@@ -4,10 +4,10 @@ mod architecture;
 mod nvrtc;
 mod tools;
 
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use architecture::Architecture;
@@ -15,11 +15,11 @@ use nvrtc::Nvrtc;
 use opdock_cli::files::Staged;
 use tools::Tools;
 
+use crate::cuda_sources;
 use crate::stdio::complain;
 
 /// Earlier versions ended the PTX with a symbol that named its source. It does not make a file out of date.
 const OLD_MARKER: &str = "\n.visible .global .b8 opdock_source_";
-const MAX_DEPTH: usize = 6;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,7 +46,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut sources = Vec::new();
     for path in &args.paths {
-        find_sources(path, MAX_DEPTH, &mut sources).with_context(|| format!("cannot read {}", path.display()))?;
+        sources.extend(cuda_sources::find(path).with_context(|| format!("cannot read {}", path.display()))?);
     }
     let named: Vec<_> = args.paths.iter().map(|path| path.display().to_string()).collect();
     ensure!(!sources.is_empty(), "there is no .cu file in {}", named.join(", "));
@@ -72,30 +72,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     staged.commit()?;
+    if !args.check {
+        sources.iter().for_each(|source| cuda_sources::mark_current(source));
+    }
     for path in written {
         complain!("wrote {}", path.display());
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Leaves out hidden folders and build products, and follows no link to a folder.
-fn find_sources(path: &Path, depth: usize, found: &mut Vec<PathBuf>) -> io::Result<()> {
-    let is_source = |path: &Path| path.extension().is_some_and(|extension| extension == "cu");
-    if !fs::metadata(path)?.is_dir() {
-        found.extend(is_source(path).then(|| path.into()));
-        return Ok(());
-    }
-    for entry in fs::read_dir(path)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        let is_left_out = name.as_encoded_bytes().starts_with(b".") || name == "target" || name == "site-packages";
-        if !entry.file_type()?.is_dir() {
-            found.extend(Some(entry.path()).filter(|path| is_source(path)));
-        } else if depth > 0 && !is_left_out {
-            find_sources(&entry.path(), depth - 1, found)?;
-        }
-    }
-    Ok(())
 }
 
 /// Each file that belongs beside a source, with its contents.

@@ -32,6 +32,9 @@ const OPTIONS: [&str; 3] = ["--std=c++17", "--device-as-default-execution-space"
 const DOT_PRODUCTS: [&str; 2] = ["_Z6__dp4a", "_Z9__dp2a_"];
 const DEFINE_DOT_PRODUCTS: &str = "--pre-include=sm_61_intrinsics.hpp";
 
+const MISSING_HEADER: &str =
+    "; name a folder of headers with -I, and for a standard header write <cuda/std/...>, such as <cuda/std/cstdint>";
+
 pub struct Nvrtc(ManuallyDrop<Library>);
 
 struct Outcome {
@@ -89,7 +92,8 @@ impl Nvrtc {
         if !outcome.log.is_empty() {
             complain!("{}", outcome.log);
         }
-        ensure!(!outcome.failed, "{} does not compile", source.display());
+        let advice = if outcome.log.contains("cannot open source file") { MISSING_HEADER } else { "" };
+        ensure!(!outcome.failed, "{} does not compile{advice}", source.display());
         Ok(outcome.ptx + "\n")
     }
 
