@@ -1,6 +1,7 @@
 """From `torch.ops` to ONNX Runtime. Expected values come from torch's own ops."""
 
 import runpy
+import subprocess
 import sys
 
 import onnx
@@ -110,3 +111,71 @@ def test_an_optional_output_that_is_absent(nn):
 def test_a_param_that_no_attribute_can_hold(basic, value):
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"param `value`: ONNX has only f32 and i64"):
         export(lambda x: x + torch.ops.basic.full([1], value, torch.float64), (torch.ones(1),), [basic])
+
+
+def test_every_kind_of_mutated_input(inference):
+    cases = opdock.load(plugin_path("onnx_cases"))
+
+    def ours(x, state, counter, other):
+        ops = torch.ops.inference
+        previous = ops.exchange(state, x)
+        ops.accumulate(state[:, 1], previous[:, 0])
+        torch.ops.onnx_cases.bump_all(torch.tensor([0.5]), [state, other])
+        return previous, ops.count(x, counter), ops.count(x), state, counter, other
+
+    def inputs(rows):
+        return torch.randn(rows, 4), torch.randn(rows, 4), torch.tensor([7]), torch.randn(rows, 4)
+
+    rows = {0: torch.export.Dim.DYNAMIC}
+    program = export(ours, inputs(3), [inference, cases], dynamic_shapes=((rows, rows, None, rows),))
+    nodes = [node.op_type for node in program.model.graph if node.domain]
+    assert nodes == ["exchange", "accumulate", "bump_all", "count", "count"]
+
+    x, state, counter, other = given = inputs(5)
+    new_state = x + 0.5
+    new_state[:, 1] += state[:, 0]
+    expected = [state, x, x, new_state, counter + 1, other + 0.5]
+    torch.testing.assert_close(serve(program, given, [inference, cases]), expected)
+
+
+def test_a_mutating_op_that_can_be_no_node_is_refused_with_the_reason(inference):
+    def ours(weight, gradient):
+        torch.ops.inference.descend([weight], [gradient])
+        return weight
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"inference::descend cannot be exported to ONNX: .*list"):
+        export(ours, (torch.ones(2), torch.ones(2)), [inference])
+
+
+def test_a_mutating_op_beside_a_weight_still_compiles_after_its_export(llm):
+    weight = torch.nn.Parameter(torch.randn(8))
+
+    def ours(x, residual):
+        torch.ops.llm.add_rms_norm(x, residual, weight, eps=0.25)
+        return x, residual
+
+    x, residual = torch.randn(3, 8), torch.randn(3, 8)
+    table = opdock.onnx.translations(llm, pin_versions=True)
+    with torch.no_grad():
+        expected = [torch.nn.functional.rms_norm(x + residual, [8], weight, 0.25), x + residual]
+        program = export(ours, (x.clone(), residual.clone()), [llm], table)
+        assert [node.op_type for node in program.model.graph] == ["add_rms_norm.v1"]
+        torch.testing.assert_close(serve(program, (x, residual), [llm]), expected)
+
+        torch.compile(ours, backend="aot_eager", fullgraph=True)(x, residual)
+    torch.testing.assert_close([x, residual], expected)
+
+
+def test_a_gap_among_the_mutated_inputs_is_refused(tmp_path):
+    source = (ROOT / "plugins-example/c/accumulate.c").read_text().replace("c_accumulate", "two_mutated")
+    source = source.replace(r"\"mutated\": true", r"\"mutated\": true, \"optional\": true")
+    source = source.replace(r"\"shape\": \"[d]\"", r"\"shape\": \"[d]\", \"mutated\": true")
+    command = ["cc", "-shared", "-fPIC", f"-I{ROOT}/abi/include", "-xc", "-", "-o", tmp_path / "libtwo.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+    def ours(x):
+        torch.ops.two_mutated.accumulate(None, x)
+        return x
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match="input `total`: to export a call that has `x`"):
+        export(ours, (torch.ones(2),), [opdock.load(tmp_path / "libtwo.so")])

@@ -37,7 +37,11 @@ def translation(op: Op, op_type: str) -> Callable[..., Any]:
             if (value := _plain(op, param, given.get(param.keyword))) is not None:
                 params[param] = value
 
-        outputs = _add_node(op, op_type, _node_inputs(op, inputs), _node_outputs(op, inputs, params), params)
+        wanted = _node_outputs(op, inputs, params) + [True] * _new_value_count(op, inputs)
+        outputs = _add_node(op, op_type, _node_inputs(op, inputs), wanted, params)
+        if schema.mutates:
+            # This stands for the op's pure form, which returns a list.
+            return outputs
         return outputs if schema.visible_outputs[-1].is_list else pack(outputs)
 
     translate.__name__ = op.name
@@ -64,6 +68,21 @@ def _node_outputs(op: Op, inputs: list[Any], params: dict[Param, Any]) -> list[b
         else:
             wanted.append(count == 1)
     return wanted
+
+
+def _new_value_count(op: Op, inputs: list[Any]) -> int:
+    """How many outputs follow the op's own. The exporter gives every output a name, so none can be left as a gap."""
+    count = 0
+    absent = None
+    for declared, given in zip(op._schema.inputs, inputs, strict=True):
+        if not declared.mutated:
+            continue
+        if given is None:
+            absent = declared
+        elif absent and as_list(given):
+            raise refusal(op, "input", absent.name, f"to export a call that has `{declared.name}`, give this one too")
+        count += len(as_list(given))
+    return count
 
 
 def _add_node(op: Op, op_type: str, inputs: list[Any], wanted: list[bool], params: dict[Param, Any]) -> list[Any]:

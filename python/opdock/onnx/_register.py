@@ -31,7 +31,7 @@ def register(session_options: Any, plugin: Plugin) -> Registration:
 def translations(plugin: Plugin, *, pin_versions: bool = False) -> dict[Any, Callable[..., Any]]:
     """The `custom_translation_table` with which `torch.onnx.export` turns each of the plugin's ops into one node.
 
-    It calls `opdock.torch.register(plugin)`, since its keys are `torch.ops.<plugin>.<op>.default`.
+    It calls `opdock.torch.register(plugin)`, since its keys are ops of `torch.ops.<plugin>`.
     The tables of several plugins are joined with `|`.
 
     A node's op type is the op's bare name, which means the newest version in whichever build serves the model.
@@ -40,18 +40,25 @@ def translations(plugin: Plugin, *, pin_versions: bool = False) -> dict[Any, Cal
     import torch
 
     from ..torch import register as register_with_torch
+    from . import _mutating
     from ._export import translation
 
     check_plugin(plugin)
     skipped = _skipped(plugin, _native.left_out_of_onnx(plugin._native))
-    ops = [plugin[name] for name in register_with_torch(plugin).ops if name not in skipped]
-    # The exporter rewrites a call that mutates before it looks for a translation.
-    ops = [op for op in ops if not op._schema.mutates]
+    ops = [plugin[name] for name in register_with_torch(plugin).ops]
     namespace = getattr(torch.ops, plugin._native.name)
-    return {
-        getattr(namespace, op.name).default: translation(op, f"{op.name}.v{op.version}" if pin_versions else op.name)
-        for op in ops
-    }
+    table = {}
+    for op in ops:
+        overload = getattr(namespace, op.name).default
+        translate = translation(op, f"{op.name}.v{op.version}" if pin_versions else op.name)
+        if not op._schema.mutates:
+            if op.name not in skipped:
+                table[overload] = translate
+        elif reason := skipped.get(op.name) or _mutating.obstacle(op._schema):
+            _mutating.refuse_in_exports(op, overload, reason)
+        else:
+            table[_mutating.pure_form(op, overload)] = translate
+    return table
 
 
 def _skipped(plugin: Plugin, reasons: dict[tuple[str, int], str]) -> dict[str, str]:
