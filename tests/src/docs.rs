@@ -36,5 +36,8 @@ struct Resilience;
 #[doc = include_str!("../../docs/servers.md")]
 struct Servers;
 
+#[doc = include_str!("../../docs/upgrading.md")]
+struct Upgrading;
+
 #[doc = include_str!("../../README.md")]
 struct Readme;
