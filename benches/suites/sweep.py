@@ -13,7 +13,7 @@ from benches.harness import Result, quick_or
 from benches.matches import keep_freed_memory, use_threads
 
 DRAWS = basic.DRAWS | nn.DRAWS | formulas.DRAWS | llm.DRAWS | sparse.DRAWS | vision.DRAWS
-UNTUNED_SEED = 2028
+UNTUNED_SEED = 2029
 """No kernel was tuned on this seed's draws. Whoever tunes on them publishes another's."""
 CASES = 15
 WORST = 1.3

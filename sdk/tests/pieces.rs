@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 
-use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
 use opdock_sdk::testing::{self, Tensor};
 use opdock_sdk::views::Matrix;
@@ -48,18 +47,18 @@ fn parts_of_different_lengths_are_an_error() {
 #[test]
 fn rows_of_any_width_are_copied_and_their_gaps_are_left() {
     for width in 0..140 {
-        let from = Vec::from_iter((0..3 * width + 4).map(|at| (at % 251) as u8));
+        let from = Vec::from_iter((0..3 * (width + 2)).map(|at| (at % 251) as u8));
         let mut to = vec![255; 3 * width + 2];
-        copy_rows([3, width], &from, width + 2, &mut to, width + 1);
+        Matrix::new([3, width + 2], &from).part(0..3, 0..width).read_with_stride(&mut to, width + 1);
         let rows = Vec::from_iter((0..3).map(|row| &from[row * (width + 2)..][..width]));
         assert_eq!(to, rows.join(&255));
     }
 }
 
 #[test]
-#[should_panic = "too short for 2 rows of 2"]
+#[should_panic = "no room for 2 rows of 2"]
 fn a_row_past_the_end_is_not_copied() {
-    copy_rows([2, 2], &[0; 4], 2, &mut [0; 4], usize::MAX);
+    Matrix::new([2, 2], &[0; 4]).read_with_stride(&mut [0; 4], usize::MAX);
 }
 
 #[test]
@@ -67,10 +66,10 @@ fn a_matrix_gives_only_rows_that_it_has_and_that_have_no_gaps() {
     let mut whole = Tensor::new(&[3, 4], &Vec::from_iter(0..12));
     let [_, right] = whole.split(1, [1, 3]);
     let matrix = right.input::<Strided>().matrix();
-    assert_eq!([matrix.row(2), matrix.row(3)], [Some(&[9, 10, 11][..]), None]);
-    assert_eq!(matrix.transposed().row(0), None);
-    assert_eq!(matrix.transposed().part(1..3, 2..3).row(1), Some(&[11][..]));
-    assert_eq!(matrix.part(0..3, 3..3).row(2), Some(&[][..]));
+    assert_eq!([matrix.contiguous_row(2), matrix.contiguous_row(3)], [Some(&[9, 10, 11][..]), None]);
+    assert_eq!(matrix.transposed().contiguous_row(0), None);
+    assert_eq!(matrix.transposed().part(1..3, 2..3).contiguous_row(1), Some(&[11][..]));
+    assert_eq!(matrix.part(0..3, 3..3).contiguous_row(2), Some(&[][..]));
 }
 
 #[test]

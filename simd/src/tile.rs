@@ -91,7 +91,7 @@ impl<W: VectorReal> Tile<W> {
         self.results()
     }
 
-    /// Gives the results to be written, for [`spread`](Self::spread) to repeat values that come from elsewhere.
+    /// Each column's result. Write your own values here for [`spread`](Self::spread) to repeat.
     pub fn results(&mut self) -> &mut [W] {
         &mut self.results[..self.length / self.height]
     }

@@ -1,8 +1,7 @@
 //! A list of inputs with any strides, and a shape hook.
 
-use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
-use opdock_sdk::views::Elements;
+use opdock_sdk::views::{Elements, Matrix};
 use opdock_simd::Caches;
 
 opdock_sdk::register!(concat);
@@ -119,12 +118,12 @@ fn copy_pieces<T: Element>(
     stride: usize,
 ) -> Result<()> {
     if let Some(all) = x.as_contiguous() {
-        copy_rows(shape, &all[all.len() - elements.len()..], width, to, stride);
+        Matrix::new(shape, &all[all.len() - elements.len()..][..rows * width]).read_with_stride(to, stride);
         skip(elements, rows * width);
     } else if width < SHORT_PIECE {
         let mut gathered = memory::filled(rows * width, T::zeroed())?;
         elements.read(&mut gathered);
-        copy_rows(shape, &gathered, width, to, stride);
+        Matrix::new(shape, &gathered).read_with_stride(to, stride);
     } else {
         to.chunks_mut(stride).for_each(|to| elements.read(&mut to[..width]));
     }

@@ -15,7 +15,11 @@ const STRIP: usize = 1024;
 
 /// Whether [`add_product`] can take this matrix, and is quick on it.
 pub fn suits<T: VectorReal>(matrix: Matrix<T>) -> bool {
-    matrix.has_contiguous_rows() && matrix.shape()[1] >= T::LANES || matrix.transposed().has_contiguous_rows()
+    has_long_rows(matrix) || has_long_rows(matrix.transposed())
+}
+
+fn has_long_rows<T: VectorReal>(matrix: Matrix<T>) -> bool {
+    matrix.has_contiguous_rows() && matrix.shape()[1] >= T::LANES
 }
 
 /// Adds `scale * vector * matrix` to `sums`.
@@ -26,8 +30,8 @@ pub fn add_product<T: VectorReal>(
     matrix: Matrix<T>,
     sums: &mut [T],
 ) -> Result<()> {
-    let [depth, width] = matrix.shape();
-    let goes_by_rows = matrix.has_contiguous_rows() && (width > depth || !matrix.transposed().has_contiguous_rows());
+    let [depth, _] = matrix.shape();
+    let goes_by_rows = has_long_rows(matrix);
     cx.parallel_chunks(grain(depth).max(64), sums, |columns, sums| {
         let (matrix, mut meter) = (matrix.part(0..depth, columns), cx.work_meter());
         if goes_by_rows {
@@ -55,7 +59,7 @@ fn add_rows<T: VectorReal>(
                 meter.add(weights.len() * sums.len())?;
                 run.fill(T::ZERO);
                 for (weights, top) in weights.chunks(AT_ONCE).zip((top..).step_by(AT_ONCE)) {
-                    let rows: [&[T]; AT_ONCE] = array::from_fn(|at| strip.row(top + at).unwrap_or_default());
+                    let rows: [&[T]; AT_ONCE] = array::from_fn(|at| strip.contiguous_row(top + at).unwrap_or_default());
                     add_weighted(simd, [&mut *run], [weights], &rows[..weights.len()]);
                 }
                 update(simd, sums, &*run, |sum, run| sum + run * scale);
@@ -81,7 +85,7 @@ fn add_dots<T: VectorReal>(
             for (sums, first) in sums.chunks_mut(AT_ONCE).zip((0..).step_by(AT_ONCE)) {
                 meter.add(AT_ONCE * terms.len())?;
                 // Past the last column, the products go unused.
-                let some: [&[T]; AT_ONCE] = array::from_fn(|at| columns.row(first + at).unwrap_or(terms));
+                let some: [&[T]; AT_ONCE] = array::from_fn(|at| columns.contiguous_row(first + at).unwrap_or(terms));
                 let [products] = dots(simd, [terms], some);
                 sums.iter_mut().zip(products).for_each(|(sum, product)| *sum += product * scale);
             }

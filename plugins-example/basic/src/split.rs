@@ -1,7 +1,7 @@
 //! A list of outputs, whose length comes from a param.
 
-use opdock_sdk::cpu::copy_rows;
 use opdock_sdk::prelude::*;
+use opdock_sdk::views::Matrix;
 
 use crate::concat::skip;
 
@@ -61,7 +61,7 @@ fn split_cpu<T: Element>(cx: &CpuContext, x: In<T, Strided>, parts: Outputs<Out<
             whole = Some(copy);
         }
         match whole {
-            Some(x) => copy_part(cx, &x[start..], stride, width, part.into_slice())?,
+            Some(x) => copy_part(cx, x, start, stride, width, part.into_slice())?,
             None => gather_rows(cx, x, start, stride, width, part.into_slice())?,
         }
         start += width;
@@ -89,16 +89,25 @@ fn gather_rows<T: Element>(
     })
 }
 
-/// The same for an input with no gaps, of which `from` begins with the first such row.
-fn copy_part<T: Element>(cx: &CpuContext, from: &[T], stride: usize, width: usize, to: &mut [T]) -> Result<()> {
+/// The same for an input with no gaps.
+fn copy_part<T: Element>(
+    cx: &CpuContext,
+    x: &[T],
+    start: usize,
+    stride: usize,
+    width: usize,
+    to: &mut [T],
+) -> Result<()> {
     let [stride, width] = if width == stride { [to.len(); 2] } else { [stride, width] };
     if width < LONG_ROW {
-        return cx.parallel_rows(to.len() / width, grain(width.div_ceil(2)), to, |rows, to| {
-            copy_rows([rows.len(), width], &from[rows.start * stride..], stride, to, width);
+        let height = to.len() / width;
+        return cx.parallel_rows(height, grain(width.div_ceil(2)), to, |rows, to| {
+            Matrix::new([height, stride], x).part(rows, start..start + width).read(to);
         });
     }
     cx.parallel_chunks(8 * GRAIN / size_of::<T>(), to, |chunk, to| {
-        for_each_piece(chunk.start, stride, width, to, |at, piece| piece.copy_from_slice(&from[at..][..piece.len()]));
+        let copy = |at, piece: &mut [T]| piece.copy_from_slice(&x[start + at..][..piece.len()]);
+        for_each_piece(chunk.start, stride, width, to, copy);
     })
 }
 

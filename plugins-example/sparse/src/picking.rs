@@ -50,7 +50,7 @@ pub fn picked_by<'a, T: Real, I: IndexElement>(
 /// The row that a sparse index picks from a matrix whose rows have no gaps, or the caller's error.
 #[inline(always)]
 pub fn picked<'a, T: Real>(matrix: &Matrix<'a, T>, index: impl IndexElement) -> Result<&'a [T]> {
-    Ok(matrix.row(index.checked(matrix.shape()[0])?).expect("the rows have no gaps"))
+    Ok(matrix.contiguous_row(index.checked(matrix.shape()[0])?).expect("the rows have no gaps"))
 }
 
 /// Said before a loop, this leaves each [`picked`] in it one comparison, and its row a known length.
@@ -74,7 +74,7 @@ impl<'a, T: Real> RowReader<'a, T> {
 
     #[inline(always)]
     pub fn row(&mut self, index: usize) -> &[T] {
-        if let Some(row) = self.matrix.row(index) {
+        if let Some(row) = self.matrix.contiguous_row(index) {
             return row;
         }
         gather(self.matrix, index, &mut self.buffer);

@@ -1,7 +1,6 @@
 //! What the host lends a kernel on the CPU: threads, scratch memory and the log.
 
 mod cancel;
-mod copy;
 mod parallel;
 mod pieces;
 mod scatter;
@@ -16,7 +15,6 @@ use opdock_abi::manifest::DeviceKind;
 use opdock_abi::raw;
 
 pub use cancel::WorkMeter;
-pub use copy::copy_rows;
 pub use parallel::{GRAIN, TaskResult, grain};
 pub use scatter::Indices;
 pub use split::{Block, Split};

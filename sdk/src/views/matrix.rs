@@ -15,10 +15,10 @@ use crate::Element;
 /// use opdock_sdk::views::Matrix;
 ///
 /// let matrix = Matrix::new([2, 3], &[1, 2, 3, 4, 5, 6]);
-/// assert_eq!(matrix.row(1), Some(&[4, 5, 6][..]));
+/// assert_eq!(matrix.contiguous_row(1), Some(&[4, 5, 6][..]));
 ///
 /// let (columns, mut copy) = (matrix.part(0..2, 1..3).transposed(), [0; 4]);
-/// assert_eq!(columns.row(0), None);
+/// assert_eq!(columns.contiguous_row(0), None);
 /// columns.read(&mut copy);
 /// assert_eq!(copy, [2, 5, 3, 6]);
 /// ```
@@ -130,7 +130,7 @@ impl<'a, T: Element> Matrix<'a, T> {
 
     /// The row with this number, if there is one and it has no gaps.
     #[inline(always)]
-    pub fn row(&self, index: usize) -> Option<&'a [T]> {
+    pub fn contiguous_row(&self, index: usize) -> Option<&'a [T]> {
         // SAFETY: there is such a row, and its elements are neighbours.
         (index < self.slices).then(|| unsafe {
             slice::from_raw_parts(self.first.offset(index as isize * self.strides[0]), self.shape[1])
@@ -145,13 +145,27 @@ impl<'a, T: Element> Matrix<'a, T> {
     #[track_caller]
     pub fn read(&self, into: &mut [T]) {
         assert!(self.shape[0].checked_mul(self.shape[1]) == Some(into.len()), "the elements do not fill the slice");
-        if into.is_empty() {
+        self.read_with_stride(into, self.shape[1]);
+    }
+
+    /// Copies a row to each multiple of `stride` in `into`, and leaves what lies between them.
+    ///
+    /// Where rows are short, it is several times quicker than a `copy_from_slice` for each.
+    ///
+    /// # Panics
+    /// If the rows would overlap, or `into` ends before the last one does.
+    #[inline]
+    #[track_caller]
+    pub fn read_with_stride(&self, into: &mut [T], stride: usize) {
+        let [rows, columns] = self.shape;
+        if rows == 0 || columns == 0 {
             return;
         }
-        let [rows, columns] = self.shape.map(|size| size as isize);
-        let down = Axis { size: rows, from: self.strides[0], to: columns };
-        let across = Axis { size: columns, from: self.strides[1], to: 1 };
-        // SAFETY: the axes reach just the matrix and `into`, which is borrowed mutably and so is apart from it.
+        let end = (rows - 1).saturating_mul(stride).saturating_add(columns);
+        assert!(columns <= stride && end <= into.len(), "there is no room for {rows} rows of {columns}");
+        let down = Axis { size: rows as isize, from: self.strides[0], to: stride as isize };
+        let across = Axis { size: columns as isize, from: self.strides[1], to: 1 };
+        // SAFETY: the axes reach just the matrix and parts of `into`, which is borrowed mutably and so is apart from it.
         unsafe { copy::matrix(down, across, self.first, into.as_mut_ptr()) }
     }
 }
