@@ -7,6 +7,7 @@
 //! | describe, in part | a tensor can be viewed where it lies, with nothing converted | a front end |
 //! | describe, in part | a DLPack tensor differs from an earlier one only in its address | `adapter/template.rs`, for `adapters/c` |
 //! | plan | the op and every argument's key equal those of an earlier plan | `cache.rs`, `kept.rs`, `Prepared` |
+//! | plan | an input is quantized, and the inputs' whole types equal those of an earlier plan | `plan/quantized.rs` |
 //! | plan, in part | the call differs from an earlier one only in sizes and params, and the op's declarations ask no more of those than that some sizes be equal | `outlines.rs` |
 //! | inferring an output's shape | the inputs' shapes are those of an earlier call; the call then checks it | a front end |
 //! | place, finish | the keys say that every tensor suits the kernel as it is | `shortcut.rs` |
