@@ -34,6 +34,9 @@ fn main() -> Result<()> {
         sys::cuModuleLoadData(&mut module, CString::new(PTX)?.as_ptr().cast()).result()?;
         sys::cuModuleGetFunction(&mut kernel, module, c"add_one_f32".as_ptr()).result()?;
         sys::cuMemAlloc_v2(&mut memory, 32).result()?;
+        // The emulator refuses to read memory that was never written.
+        sys::cuMemcpyHtoD_v2(memory, [0u8; 32].as_ptr().cast(), 32).result()?;
+        sys::cuCtxSynchronize().result()?;
         let lend = |at| TensorView::from_raw(at as *mut c_void, DType::F32.into(), GPU, &[1], None, Access::ReadWrite);
         [lend(memory)?, lend(memory + 16)?]
     };
