@@ -20,8 +20,8 @@ impl CpuContext {
     /// As [`parallel_chunks`](Self::parallel_chunks), for elementwise work on inputs with any strides.
     ///
     /// `task` gets a piece of each input as a slice, and the same elements of `parts`. A long run of neighbours is read
-    /// where it lies, and the rest is gathered a little at a time. So nothing is copied whole, as the host would for a
-    /// [`Dense`](crate::views::Dense) view.
+    /// where it lies, and the rest is gathered 64 KiB at a time, or for a wide transpose up to a million elements. For a
+    /// [`Dense`](crate::views::Dense) view, the host would first copy the whole input.
     ///
     /// ```
     /// # use opdock_sdk::prelude::*;
